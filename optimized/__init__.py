@@ -1,0 +1,1 @@
+"""Compiled rungs: the same attention as `reference`, made fast."""

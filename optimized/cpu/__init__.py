@@ -1,0 +1,1 @@
+"""The CPU rungs: `cython-scalar`, `cython-tiled` and `cpu`."""

@@ -1,0 +1,157 @@
+"""One check for each kind of argument. Only `Problem` calls these."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.formats import F64, FORMAT_NAMES, FORMATS, Array
+
+Window = tuple[int | None, int | None]
+
+
+def float_array(name: str, value: Any) -> Array:
+    """An array in one of our formats, aligned and in native byte order for compiled code."""
+    array = np.asarray(value)
+    if array.dtype in FORMATS and array.flags.aligned:
+        return array
+    native = array.dtype.newbyteorder("=")
+    if native not in FORMATS:
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be one of {FORMAT_NAMES}")
+    return array.astype(native)
+
+
+def operand(name: str, value: Any, layout: str) -> Array:
+    """Q, K or V as a (batch, heads, length, dim) view."""
+    array = float_array(name, value)
+    if array.ndim != 4:
+        axes = "heads, length" if layout == "bhsd" else "length, heads"
+        raise ValueError(f"{name} has shape {array.shape}; it needs 4 axes: (batch, {axes}, dim)")
+    return array if layout == "bhsd" else array.swapaxes(1, 2)
+
+
+def matching_shapes(q: Array, k: Array, v: Array, *, paged: bool) -> None:
+    batch, heads, _, dim = q.shape
+    if k.shape[3] != dim:
+        raise ValueError(f"q has head size {dim} but k has {k.shape[3]}; they must be equal")
+    if k.shape[2] != v.shape[2]:
+        raise ValueError(f"k holds {k.shape[2]} keys but v holds {v.shape[2]}; check `layout`")
+    if paged and len(k) != len(v):
+        raise ValueError(f"k has {len(k)} pages but v has {len(v)}; they must be equal")
+    for name, (own_batch, own_heads, _, _) in (("k", k.shape), ("v", v.shape)):
+        if own_batch != batch and not paged:
+            raise ValueError(f"q has batch size {batch} but {name} has {own_batch}")
+        if heads % own_heads if own_heads else heads:
+            raise ValueError(
+                f"{name} has {own_heads} heads, which does not divide q's {heads}; "
+                "check the head counts and `layout`"
+            )
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def finite_number(name: str, value: Any) -> float:
+    if type(value) is not float:
+        array = np.asarray(value)
+        if array.ndim or not (array.dtype in FORMATS or array.dtype.kind in "iu"):
+            raise TypeError(f"{name} must be one real number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return float(value)
+
+
+def per_batch(name: str, value: Any, batch: int) -> tuple[int, ...]:
+    """An integer, or one for each batch, as Python integers, which cannot overflow."""
+    if type(value) is int:
+        return (value,) * batch
+    array = np.asarray(value)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{name} must be an integer or one integer per batch, not {value!r}")
+    if array.shape not in ((), (batch,)):
+        raise ValueError(
+            f"{name} has shape {array.shape}; give one integer, or {batch}: one a batch"
+        )
+    return tuple(np.broadcast_to(array, batch).tolist())
+
+
+def key_counts(value: Any, batch: int, capacity: int) -> tuple[int, ...]:
+    counts = per_batch("kv_len", value, batch)
+    for count in set(counts):
+        if count < 0:
+            raise ValueError(f"kv_len is {count}; a count of keys cannot be negative")
+        if count > capacity:
+            raise ValueError(f"kv_len is {count}, beyond the cache, which holds {capacity} keys")
+    return counts
+
+
+def window_sides(value: Any) -> Window:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"window must be a pair (left, right), not {value!r}")
+    left, right = (None if side is None else integer("a side of window", side) for side in value)
+    if (left or 0) < 0 or (right or 0) < 0:
+        raise ValueError(f"window is {value}; a side cannot be negative, and None leaves it open")
+    return left, right
+
+
+def _broadcast(name: str, array: Array, shape: tuple[int, ...], axes: str) -> Array:
+    try:
+        return np.broadcast_to(array, shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {array.shape}, which does not broadcast to ({axes}) = {shape}"
+        ) from None
+
+
+def mask_view(value: Any, shape: tuple[int, ...]) -> Array:
+    array = np.asarray(value)
+    if array.dtype != np.bool_:
+        raise TypeError(
+            f"mask has dtype {array.dtype}; it must be boolean, with True for a key that is kept. "
+            "Pass an additive mask as `bias`"
+        )
+    return _broadcast("mask", array, shape, "batch, heads, queries, keys")
+
+
+def bias_view(value: Any, shape: tuple[int, ...]) -> Array:
+    if np.asarray(value).dtype == np.bool_:
+        raise TypeError("bias is boolean; it is added to the scores, so pass booleans as `mask`")
+    return _broadcast("bias", float_array("bias", value), shape, "batch, heads, queries, keys")
+
+
+def _real_array(name: str, value: Any) -> Array:
+    array = np.asarray(value)
+    return (array if array.dtype.kind in "iu" else float_array(name, array)).astype(F64)
+
+
+def sink_logits(value: Any, heads: int) -> Array:
+    sinks = _real_array("sinks", value)
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks has shape {sinks.shape}; it needs one logit a head: ({heads},)")
+    if not (sinks < np.inf).all():
+        raise ValueError("sinks holds NaN or +inf; each must be finite, or -inf for no sink")
+    return sinks
+
+
+def descale_view(name: str, value: Any, batch: int, heads: int) -> Array | None:
+    if value is None:
+        return None
+    descale = _real_array(name, value)
+    if descale.ndim not in (0, 2):  # one axis could mean batches or heads
+        raise ValueError(f"{name} has shape {descale.shape}; give a scalar or (batch, heads)")
+    if not np.isfinite(descale).all():
+        raise ValueError(f"{name} holds NaN or infinity; it must be finite")
+    return _broadcast(name, descale, (batch, heads), "batch, heads")

@@ -1,0 +1,102 @@
+"""Rung `exact`: the formula, in float64.
+
+    out = softmax(logits) @ V        logits = masks(softcap(scale * Q @ K.T) + bias)
+
+It takes a block of rows at a time, which bounds its memory and changes nothing in the arithmetic.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from attnladder.reference.formats import F64, Array
+from attnladder.reference.memory import require_memory
+from attnladder.reference.problem import Problem, Result
+from attnladder.reference.scores import finite_or_zero, logits
+
+SCORES_PER_BLOCK = 1 << 17
+LEAST_ROWS = 16  # fewer would spend all the time reading K and V again
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows of one head, with every step of the formula. The error bound reads these too."""
+
+    index: tuple[int, int, slice]  # where the rows go in the result
+    keys: range  # the keys that any of the rows can see
+    q: Array  # (rows, D), as stored
+    k: Array  # (keys, D), as stored
+    v: Array  # (keys, Dv), descaled
+    scale: float  # with Q's and K's descales
+    sink: float
+    scores: Array  # (rows, keys): scale * q.k
+    logits: Array  # (rows, keys)
+    row_max: Array  # (rows, 1)
+    row_sum: Array  # (rows, 1): the sum of exp(logit - row_max); 1 for an empty row
+    probs: Array  # (rows, keys)
+    out: Array  # (rows, Dv)
+
+    @property
+    def lse(self) -> Array:
+        lse: Array = self.row_max + np.log(self.row_sum)
+        return lse
+
+
+def exact(problem: Problem) -> Result:
+    dtype = F64 if problem.requested_dtype is None else problem.requested_dtype
+    out_shape = (problem.batch, problem.heads, problem.queries, problem.v_dim)
+    require_memory("the output", out_shape, dtype.itemsize)
+    result = problem.empty_result(dtype)
+    with np.errstate(all="ignore"):  # NaN and overflow belong in the result, not in warnings
+        for block in blocks(problem):
+            result.out[block.index] = block.out
+            result.lse[block.index] = block.lse[:, 0]
+            result.row_max[block.index] = block.row_max[:, 0]
+    return result
+
+
+def blocks(problem: Problem) -> Iterator[Block]:
+    for batch, band in enumerate(problem.bands):
+        used = band.keys_for(range(problem.queries))
+        block_q = max(LEAST_ROWS, SCORES_PER_BLOCK // max(len(used), 1))
+        working_columns = 2 * (problem.dim + problem.v_dim) + 4 * LEAST_ROWS
+        require_memory("one head in float64", (len(used), working_columns), F64.itemsize)
+        for head in range(problem.heads):
+            k, v = (stored.astype(F64) for stored in problem.keys_and_values(batch, head, used))
+            v *= problem.value_scale(batch, head)
+            for first in range(0, problem.queries, block_q):
+                rows = range(first, min(first + block_q, problem.queries))
+                keys = band.keys_for(rows) or used[:0]
+                seen = slice(keys.start - used.start, keys.stop - used.start)
+                yield _attend(problem, batch, head, rows, keys, k[seen], v[seen])
+
+
+def _attend(
+    problem: Problem, batch: int, head: int, rows: range, keys: range, k: Array, v: Array
+) -> Block:
+    index = batch, head, slice(rows.start, rows.stop)
+    q = problem.q[index].astype(F64)
+    scale = problem.score_scale(batch, head)
+    sink = -np.inf if problem.sinks is None else float(problem.sinks[head])
+
+    scores = scale * (q @ k.T)
+    masked = logits(problem, scores, batch, head, rows, keys)
+    row_max = masked.max(axis=1, keepdims=True, initial=sink)
+    shift = finite_or_zero(row_max)
+    weights = np.exp(masked - shift)
+    row_sum = weights.sum(axis=1, keepdims=True) + np.exp(sink - shift)
+    row_sum[row_sum == 0] = 1  # an empty row then gives out 0 and lse -inf
+    probs = weights / row_sum
+    out = _weighted_sum(probs, v, masked)
+    return Block(index, keys, q, k, v, scale, sink, scores, masked, row_max, row_sum, probs, out)
+
+
+def _weighted_sum(probs: Array, v: Array, masked: Array) -> Array:
+    """`probs @ v`, except that a NaN in V reaches only the rows that see its key."""
+    out: Array = probs @ v
+    finite = np.isfinite(v)
+    if finite.all():
+        return out
+    sees_poison = (masked != -np.inf).astype(F64) @ ~finite > 0
+    return np.where(sees_poison, out, probs @ np.where(finite, v, 0))

@@ -1,0 +1,73 @@
+"""Rung `online`: FlashAttention's algorithm in NumPy.
+
+It adds tiles and the online softmax to `exact`. The keys arrive a tile at a time, and each query
+keeps three things: the largest logit so far, the sum of exp(logit - that max), and the same sum
+weighted by V. When a tile raises the max, one factor corrects both sums.
+"""
+
+import numpy as np
+
+from attnladder.reference.formats import F32, F64, Array, round_to
+from attnladder.reference.precision import Precision, working_precision
+from attnladder.reference.problem import Problem, Result
+from attnladder.reference.scores import finite_or_zero, logits
+
+
+def online(
+    problem: Problem, precision: Precision | None = None, *, block_q: int = 256, block_kv: int = 128
+) -> Result:
+    """Attention by tiles. Given a `precision`, it rounds where a kernel of that precision does."""
+    precision = working_precision(problem) if precision is None else precision.resolve(problem)
+    if precision.normalised_probs:
+        raise ValueError("online cannot normalise P before rounding it: the sum is not yet known")
+    result = problem.empty_result(problem.out_dtype)
+    with np.errstate(all="ignore"):  # NaN and overflow belong in the result, not in warnings
+        for batch, head in np.ndindex(problem.batch, problem.heads):
+            for first in range(0, problem.queries, block_q):
+                rows = range(first, min(first + block_q, problem.queries))
+                out, lse, row_max = _attend(problem, precision, batch, head, rows, block_kv)
+                index = batch, head, slice(rows.start, rows.stop)
+                result.out[index] = round_to(out, precision.output)
+                result.lse[index], result.row_max[index] = lse[:, 0], row_max[:, 0]
+    return result
+
+
+def _attend(
+    problem: Problem, precision: Precision, batch: int, head: int, rows: range, block_kv: int
+) -> tuple[Array, Array, Array]:
+    working = F64 if precision.accumulator == F64 else F32
+    probs_scale = precision.probs_scale or 1.0
+    q = problem.q[batch, head, rows.start : rows.stop].astype(working)
+    scale = problem.score_scale(batch, head)
+    if precision.query is not None:
+        q, scale = round_to(q * scale, precision.query), 1.0
+
+    # A sink is a key that comes first and has no value.
+    sink = -np.inf if problem.sinks is None else problem.sinks[head]
+    row_max = np.full((len(rows), 1), sink, working)
+    row_sum = np.full((len(rows), 1), sink > -np.inf, working)
+    acc = np.zeros((len(rows), problem.v_dim), working)
+
+    seen = problem.bands[batch].keys_for(rows)  # tiles outside this range are never read
+    for first in seen[::block_kv]:
+        keys = range(first, min(first + block_kv, seen.stop))
+        k, v = (tile.astype(working) for tile in problem.keys_and_values(batch, head, keys))
+        if precision.key is None:
+            scores = (q @ k.T) * scale
+        else:
+            scores = q @ round_to(k * scale, precision.key).T
+        scores = round_to(logits(problem, scores, batch, head, rows, keys), precision.logits)
+
+        new_max = np.maximum(row_max, scores.max(axis=1, keepdims=True))
+        shift = finite_or_zero(new_max)
+        correction = np.exp(row_max - shift)
+        probs = round_to(np.exp(scores - shift), precision.softmax)
+        row_sum = round_to(
+            row_sum * correction + probs.sum(1, keepdims=True), precision.accumulator
+        )
+        probs = round_to(probs * probs_scale, precision.probs) / probs_scale
+        acc = round_to(acc * correction + probs @ v, precision.accumulator)
+        row_max = new_max
+
+    out = np.where(row_sum == 0, 0, acc / row_sum * problem.value_scale(batch, head))
+    return out, row_max + np.log(row_sum), row_max

@@ -1,0 +1,80 @@
+"""`Precision`: the format in which a kernel holds each stage of attention."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from attnladder.reference.formats import F32, F64, FORMATS, FP8, coarsest, float_dtype
+from attnladder.reference.problem import Problem
+
+_STAGES = ("query", "key", "logits", "softmax", "probs", "accumulator", "output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """Where a kernel rounds. The error bound follows from this and from the inputs alone.
+
+    A stage is a dtype or its name, such as "bf16". One left as None takes the value that any sound
+    flash kernel meets, given below.
+    """
+
+    query: Any = None
+    """Q times the scale is rounded to this before the first product. Default: it is not."""
+    key: Any = None
+    """The same for K."""
+    logits: Any = None
+    """The scores, up to the masks. Default: the accumulator."""
+    logit_roundings: int = 2
+    """How often a score is rounded before the bias: once as a product, once for each scaling."""
+    softmax: Any = None
+    """The subtraction of the max, exp, the finished sum and the division. Default: accumulator."""
+    probs: Any = None
+    """P as it enters the second product. Default: Q's dtype."""
+    probs_scale: float | None = None
+    """P is multiplied by this before it is rounded. Default: 256 in FP8 (128 in e4m3fnuz), or 1."""
+    normalised_probs: bool = False
+    """P is divided by its row's sum before it is rounded, so more of it underflows."""
+    accumulator: Any = None
+    """The running sums of both products and of the softmax. Default: f32, or f64 if Q is."""
+    output: Any = None
+    """The result. Default: the dtype that `attention` would return."""
+
+    def __post_init__(self) -> None:
+        for stage in _STAGES:
+            if (spelling := getattr(self, stage)) is not None:
+                object.__setattr__(self, stage, float_dtype(spelling, f"precision.{stage}"))
+        if self.probs_scale is not None and not 0 < self.probs_scale < math.inf:
+            raise ValueError(f"precision.probs_scale is {self.probs_scale}; it must be positive")
+        if self.logit_roundings < 1:
+            raise ValueError("precision.logit_roundings must be at least 1")
+
+    def resolve(self, problem: Problem) -> "Precision":
+        """This precision with the defaults filled in for `problem`."""
+        accumulator = _first(self.accumulator, F64 if problem.q.dtype == F64 else F32)
+        probs = _first(self.probs, coarsest(problem.q.dtype, accumulator))
+        return replace(
+            self,
+            logits=_first(self.logits, accumulator),
+            softmax=_first(self.softmax, accumulator),
+            probs=probs,
+            probs_scale=_first(self.probs_scale, default_probs_scale(probs)),
+            accumulator=accumulator,
+            output=_first(self.output, problem.out_dtype),
+        )
+
+
+def default_probs_scale(dtype: Any) -> float:
+    """P lies in [0, 1], so FP8 has room above it. Scaling up by a power of two keeps the tail."""
+    if dtype not in FP8:
+        return 1.0
+    return min(256.0, 2.0 ** math.floor(math.log2(FORMATS[dtype].largest)))
+
+
+def working_precision(problem: Problem) -> Precision:
+    """f32 for every stage but the output, or f64 where the problem holds any."""
+    working = F64 if problem.needs_float64 else F32
+    return Precision(accumulator=working, probs=working).resolve(problem)
+
+
+def _first(declared: Any, default: Any) -> Any:
+    return default if declared is None else declared

@@ -1,0 +1,31 @@
+"""From `scale * q.k` to the logits that the softmax sees: the cap, then the bias, then masks."""
+
+import numpy as np
+
+from attnladder.reference.formats import Array
+from attnladder.reference.problem import Problem
+
+
+def cap(scores: Array, softcap: float) -> Array:
+    return softcap * np.tanh(scores / softcap) if softcap else scores
+
+
+def logits(
+    problem: Problem, scores: Array, batch: int, head: int, rows: range, keys: range
+) -> Array:
+    """The (rows, keys) logits of one head, with -inf for every hidden key."""
+    tile = batch, head, slice(rows.start, rows.stop), slice(keys.start, keys.stop)
+    scores = cap(scores, problem.softcap)
+    visible = problem.bands[batch].visible(rows, keys)
+    if problem.bias is not None:
+        bias = problem.bias[tile].astype(scores.dtype)
+        scores = scores + bias
+        visible &= bias != -np.inf
+    if problem.mask is not None:
+        visible &= problem.mask[tile]
+    return np.where(visible, scores, -np.inf)
+
+
+def finite_or_zero(row_max: Array) -> Array:
+    """The shift to take from a row's logits. An empty row has max -inf, and -inf - -inf is NaN."""
+    return np.where(row_max == -np.inf, 0, row_max)

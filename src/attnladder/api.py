@@ -1,0 +1,83 @@
+"""`attention`: arrays in, one rung, arrays out."""
+
+from typing import Any
+
+from attnladder.reference.problem import Problem
+from attnladder.rungs import choose
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    past_len: Any = None,
+    kv_len: Any = None,
+    window: tuple[int | None, int | None] | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    layout: str = "bhsd",
+    out_dtype: Any = None,
+    return_lse: bool = False,
+    rung: str = "auto",
+    threads: int | None = None,
+) -> Any:
+    """Compute `softmax(scale * q @ k.T) @ v` for every batch and head.
+
+    Args:
+        q: (B, H, M, D), with any strides, in f64, f32, f16, bf16 or FP8.
+        k: (B, Hk, N, D). `Hk` divides `H`, and head `h` reads K head `h // (H // Hk)`.
+        v: (B, Hv, N, Dv). `Hv` divides `H`, and need not equal `Hk`.
+        scale: Multiplies `q.k`. The default is `1 / sqrt(D)`.
+        causal: Query `i` sees the keys `j <= i + past_len`.
+        past_len: Where the first query stands among the keys: an int, one per batch, or "end".
+            `causal` and `window` need it, unless `M == N` and there is no `kv_len`.
+        kv_len: The count of valid keys: an int or one per batch.
+        window: `(left, right)` keeps `-left <= j - (i + past_len) <= right`. None is an open side.
+        mask: Boolean, broadcast to (B, H, M, N). True keeps a key.
+        bias: Added to the scores after the cap, broadcast to (B, H, M, N).
+        softcap: Scores become `softcap * tanh(score / softcap)`. None or 0 is off.
+        sinks: (H,): one more logit for each head, which counts only in the denominator.
+        q_descale: Stored Q times this is the real Q: a scalar or (B, H).
+        k_descale: The same for K: a scalar or (B, Hk).
+        v_descale: The same for V: a scalar or (B, Hv).
+        layout: "bshd" swaps axes 1 and 2 of q, k, v and the output, and of nothing else.
+        out_dtype: The default is Q's dtype, f16 where Q is FP8, and f64 on the rung "exact".
+        return_lse: Also return the natural log of each row's denominator, (B, H, M).
+        rung: The implementation. "auto" is the fastest that takes the problem.
+        threads: The most threads that the rung "cpu" may use.
+
+    Returns:
+        `out`, (B, H, M, Dv), or `(out, lse)`. A row that sees no key has out 0, and as its lse
+        its sink or `-inf`.
+    """
+    problem = Problem(
+        q,
+        k,
+        v,
+        scale=scale,
+        causal=causal,
+        past_len=past_len,
+        kv_len=kv_len,
+        window=window,
+        mask=mask,
+        bias=bias,
+        softcap=softcap,
+        sinks=sinks,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        layout=layout,
+        out_dtype=out_dtype,
+        threads=threads,
+    )
+    result = choose(rung, problem).run(problem)
+    out = result.out if layout == "bhsd" else result.out.swapaxes(1, 2)
+    return (out, result.lse) if return_lse else out

@@ -1,0 +1,62 @@
+"""`assert_attention_close`: the error bound, for use in anybody's tests."""
+
+from dataclasses import replace
+from typing import Any
+
+from attnladder.reference import arguments
+from attnladder.reference.bound import expect
+from attnladder.reference.compare import compare
+from attnladder.reference.formats import F32, FORMATS, coarsest
+from attnladder.reference.precision import Precision
+from attnladder.reference.problem import Problem
+
+
+def assert_attention_close(
+    out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    lse: Any = None,
+    precision: Precision | None = None,
+    **options: Any,
+) -> None:
+    """Raise AssertionError unless rounding alone explains how `out` differs from exact attention.
+
+    Every element has its own bound, derived from the inputs and from `precision`. NaN fails.
+
+    Args:
+        out: The result to judge, in the layout of q.
+        q: The queries, in the dtype that the kernel was given.
+        k: The keys, likewise.
+        v: The values, likewise.
+        lse: If given, it is judged too.
+        precision: Where the kernel rounds. The default accepts any sound flash kernel with f32
+            logits and accumulation.
+        options: The keywords of `attention` that describe the problem.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller
+    for about_running in ("return_lse", "rung"):  # so that one dict can serve both calls
+        options.pop(about_running, None)
+    problem = Problem(q, k, v, **options)
+    out = arguments.float_array("out", out)
+    if precision is None:
+        precision = Precision()
+    if not isinstance(precision, Precision):
+        raise TypeError(f"precision must be an attnladder.Precision, not {precision!r}")
+    if precision.output is None:  # a result that was widened afterwards is no more exact for it
+        precision = replace(precision, output=coarsest(out.dtype, problem.out_dtype))
+
+    expected = expect(problem, precision)
+    axes = (0, 1, 2, 3) if problem.layout == "bhsd" else (0, 2, 1, 3)
+    checks = [("out", out, expected.out.transpose(axes), expected.out_bound.transpose(axes))]
+    if lse is not None:
+        lse = arguments.float_array("lse", lse)
+        stored = FORMATS[lse.dtype].roundoff * abs(expected.lse).clip(max=FORMATS[F32].largest)
+        checks.append(("lse", lse, expected.lse, expected.lse_bound + stored))
+    for name, actual, reference, bound in checks:
+        if actual.shape != reference.shape:
+            raise AssertionError(f"{name} has shape {actual.shape}, expected {reference.shape}")
+        comparison = compare(actual, reference, bound)
+        if not comparison.ok:
+            raise AssertionError(comparison.explain(name))
