@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnladder.reference.formats import F64, FORMAT_NAMES, FORMATS, Array
+from attnladder.reference.memory import require_memory
 
 Window = tuple[int | None, int | None]
 
@@ -105,6 +106,30 @@ def window_sides(value: Any) -> Window:
     if (left or 0) < 0 or (right or 0) < 0:
         raise ValueError(f"window is {value}; a side cannot be negative, and None leaves it open")
     return left, right
+
+
+def page_indices(value: Any, batch: int) -> Array:
+    table = np.asarray(value)
+    if table.dtype.kind not in "iu" and table.size:
+        raise TypeError(f"page_table has dtype {table.dtype}; it must hold integers")
+    if table.ndim != 2 or len(table) != batch:
+        raise ValueError(f"page_table has shape {table.shape}; it must be ({batch}, pages)")
+    require_memory("page_table", table.shape, 8)
+    return np.array(table, np.int64, order="C")  # a copy, so that it cannot change once checked
+
+
+def pages_in_pool(table: Array, kv_len: tuple[int, ...] | None, pool: Array) -> None:
+    if kv_len is None:
+        raise ValueError("page_table needs kv_len, the count of valid keys in each batch")
+    all_pages, _, page_size, _ = pool.shape
+    outside = table.view(np.uint64) >= all_pages  # unsigned, so that negative is outside too
+    if outside.any():
+        outside &= np.arange(table.shape[1]) * page_size < np.array(kv_len)[:, None]
+        for batch, page in np.argwhere(outside):
+            raise ValueError(
+                f"page_table[{batch}, {page}] is {table[batch, page]}, "
+                f"but k and v hold {all_pages} pages"
+            )
 
 
 def _broadcast(name: str, array: Array, shape: tuple[int, ...], axes: str) -> Array:

@@ -48,7 +48,9 @@ class Problem:
     The arguments are those of `attnladder.attention`. A rung may rely on this:
     - arrays are aligned, in native byte order and of a dtype in `FORMATS`, with any strides;
     - `mask` and `bias` are (B, H, M, N) views, and a descale is a (B, its heads) float64 view;
-    - `bands` has an entry for each batch, and no band reaches outside K or V.
+    - `bands` has an entry for each batch, and no band reaches outside K or V;
+    - with a `page_table`, K and V are (all pages, heads, page size, dim), and the table is
+      contiguous int64 whose entries are in range as far as `kv_len` reaches.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class Problem:
         q_descale: Any = None,
         k_descale: Any = None,
         v_descale: Any = None,
+        page_table: Any = None,
         layout: str = "bhsd",
         out_dtype: Any = None,
         threads: Any = None,
@@ -79,7 +82,7 @@ class Problem:
         self.q = arguments.operand("q", q, layout)
         self.k = arguments.operand("k", k, layout)
         self.v = arguments.operand("v", v, layout)
-        arguments.matching_shapes(self.q, self.k, self.v, paged=False)
+        arguments.matching_shapes(self.q, self.k, self.v, paged=page_table is not None)
         batch, heads, queries, dim = self.q.shape
         self.batch: int = batch
         self.heads: int = heads
@@ -87,6 +90,9 @@ class Problem:
         self.keys: int = self.k.shape[2]
         self.dim: int = dim
         self.v_dim: int = self.v.shape[3]
+        self.page_table = None if page_table is None else arguments.page_indices(page_table, batch)
+        if self.page_table is not None:
+            self.keys *= self.page_table.shape[1]
 
         self.requested_dtype = None if out_dtype is None else float_dtype(out_dtype, "out_dtype")
         if self.requested_dtype is not None:
@@ -107,6 +113,8 @@ class Problem:
         self.causal = arguments.flag("causal", causal)
         self.window = None if window is None else arguments.window_sides(window)
         self.kv_len = None if kv_len is None else arguments.key_counts(kv_len, batch, self.keys)
+        if self.page_table is not None:
+            arguments.pages_in_pool(self.page_table, self.kv_len, self.k)
         self.past_len = self._positions(past_len)
         self.bands = self._bands()
 
@@ -180,8 +188,12 @@ class Problem:
 
     def keys_and_values(self, batch: int, head: int, keys: range) -> tuple[Array, Array]:
         """The stored rows of K and V that a query head reads."""
-        rows = slice(keys.start, keys.stop)
-        return self.k[batch, self.k_head(head), rows], self.v[batch, self.v_head(head), rows]
+        k, v = self.k[:, self.k_head(head)], self.v[:, self.v_head(head)]
+        if self.page_table is None:
+            return k[batch, keys.start : keys.stop], v[batch, keys.start : keys.stop]
+        pages, slots = np.divmod(np.arange(keys.start, keys.stop), k.shape[1])
+        pages = self.page_table[batch, pages]
+        return k[pages, slots], v[pages, slots]
 
     def empty_result(self, dtype: DType) -> Result:
         """Room for the answer, with `out` contiguous in the caller's layout."""

@@ -23,6 +23,7 @@ def attention(
     q_descale: Any = None,
     k_descale: Any = None,
     v_descale: Any = None,
+    page_table: Any = None,
     layout: str = "bhsd",
     out_dtype: Any = None,
     return_lse: bool = False,
@@ -48,6 +49,8 @@ def attention(
         q_descale: Stored Q times this is the real Q: a scalar or (B, H).
         k_descale: The same for K: a scalar or (B, Hk).
         v_descale: The same for V: a scalar or (B, Hv).
+        page_table: (B, pages) of indices. k and v are then (all pages, heads, page size, dim),
+            `kv_len` is required, and entries past it are ignored.
         layout: "bshd" swaps axes 1 and 2 of q, k, v and the output, and of nothing else.
         out_dtype: The default is Q's dtype, f16 where Q is FP8, and f64 on the rung "exact".
         return_lse: Also return the natural log of each row's denominator, (B, H, M).
@@ -74,6 +77,7 @@ def attention(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        page_table=page_table,
         layout=layout,
         out_dtype=out_dtype,
         threads=threads,
