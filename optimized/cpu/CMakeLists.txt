@@ -1,0 +1,32 @@
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# `cimport` finds a .pxd by its installed name, so lay them out as the package will be.
+set(package attnladder/optimized/cpu)
+file(GLOB declarations RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.pxd)
+foreach(name ${declarations})
+  configure_file(${name} ${package}/${name} COPYONLY)
+endforeach()
+foreach(folder attnladder attnladder/optimized ${package})
+  file(TOUCH ${CMAKE_CURRENT_BINARY_DIR}/${folder}/__init__.py)
+endforeach()
+
+function(add_cython_module name)
+  configure_file(${name}.pyx ${package}/${name}.pyx COPYONLY)
+  add_custom_command(
+    OUTPUT ${name}.cpp
+    COMMAND ${Python_EXECUTABLE} -m cython --cplus -3
+            -X boundscheck=False,wraparound=False,initializedcheck=False,cdivision=True
+            ${package}/${name}.pyx -o ${name}.cpp
+    DEPENDS ${name}.pyx ${declarations}
+    VERBATIM)
+  python_add_library(${name} MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  install(TARGETS ${name} DESTINATION ${package})
+endfunction()
+
+add_cython_module(call)
+add_cython_module(scalar)
+add_cython_module(tiled)

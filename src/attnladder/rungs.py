@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from attnladder.optimized.cpu.scalar import cython_scalar
+from attnladder.optimized.cpu.tiled import cython_tiled
 from attnladder.reference.exact import exact
 from attnladder.reference.formats import F64
 from attnladder.reference.online import online
@@ -12,6 +14,10 @@ from attnladder.reference.problem import Problem, Result
 
 def _takes_everything(problem: Problem) -> str | None:
     return None
+
+
+def _refuses_float64(problem: Problem) -> str | None:
+    return "it works in f32, and the problem holds f64" if problem.needs_float64 else None
 
 
 def _float64_precision(problem: Problem) -> Precision:
@@ -30,9 +36,15 @@ class Rung:
     refusal: Callable[[Problem], str | None] = _takes_everything  # why it cannot take a problem
 
 
+def _compiled(name: str, adds: str, below: str, run: Callable[[Problem], Result]) -> Rung:
+    return Rung(name, adds, below, "CPU", run, refusal=_refuses_float64)
+
+
 _LADDER = (
     Rung("exact", "the formula, in float64", None, "NumPy", exact, _float64_precision),
     Rung("online", "tiles and the online softmax", "exact", "NumPy", online),
+    _compiled("cython-scalar", "compiled, one key at a time", "online", cython_scalar),
+    _compiled("cython-tiled", "KV tiles that stay in cache", "cython-scalar", cython_tiled),
 )
 RUNGS = {rung.name: rung for rung in _LADDER}
 

@@ -1,0 +1,69 @@
+# A `Problem` as C values, which a compiled rung can read without the GIL.
+
+from libcpp.vector cimport vector
+
+
+cdef extern from "formats.h":
+    cdef enum Format:
+        F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, F64, BOOL
+
+
+cdef struct Tensor:
+    char* data  # NULL for an option that was not given
+    Py_ssize_t stride[4]  # in bytes; any of them may be negative or zero
+    Py_ssize_t itemsize
+    Format format
+
+
+cdef struct Band:  # query i sees key j when j < kv_len and lowest <= j - i <= highest
+    Py_ssize_t kv_len, lowest, highest
+
+
+cdef struct Span:  # the keys start, ..., stop - 1
+    Py_ssize_t start, stop
+
+
+cdef class Call:
+    cdef object problem, result  # these own the memory that the tensors point into
+    cdef Py_ssize_t batch, heads, queries, dim, v_dim, page_size
+    cdef Py_ssize_t heads_per_k, heads_per_v  # how many query heads share a head of K, and of V
+    cdef Tensor q, k, v, mask, bias, sinks, q_descale, k_descale, v_descale, page_table
+    cdef Tensor out, lse, row_max
+    cdef vector[Band] bands
+    cdef double scale
+    cdef float softcap
+
+    cdef object finished(self)
+    cdef float score_scale(self, Py_ssize_t batch, Py_ssize_t head) noexcept nogil
+    cdef double value_scale(self, Py_ssize_t batch, Py_ssize_t head) noexcept nogil
+    cdef float sink(self, Py_ssize_t head) noexcept nogil
+    cdef void load_key(self, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t key,
+                       float* row) noexcept nogil
+    cdef void load_value(self, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t key,
+                         float* row) noexcept nogil
+    cdef float logit(self, float score, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t query,
+                     Py_ssize_t key) noexcept nogil
+
+
+cdef void load_row(const Tensor* tensor, const char* source, Py_ssize_t count,
+                   float* row) noexcept nogil
+
+
+cdef inline char* address(const Tensor* tensor, Py_ssize_t batch, Py_ssize_t head,
+                          Py_ssize_t row) noexcept nogil:
+    return tensor.data + batch * tensor.stride[0] + head * tensor.stride[1] + row * tensor.stride[2]
+
+
+cdef inline Span keys_for(Band band, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+    """The keys that at least one of the queries first, ..., last sees."""
+    cdef Span keys
+    keys.start = max(0, first + band.lowest)
+    keys.stop = max(keys.start, min(band.kv_len, last + band.highest + 1))
+    return keys
+
+
+cdef inline Span overlap(Span one, Span other) noexcept nogil:
+    cdef Span keys
+    keys.start = max(one.start, other.start)
+    keys.stop = max(keys.start, min(one.stop, other.stop))
+    return keys

@@ -1,0 +1,3 @@
+from attnladder.reference.problem import Problem, Result
+
+def cython_scalar(problem: Problem) -> Result: ...

@@ -1,0 +1,3 @@
+from attnladder.reference.problem import Problem, Result
+
+def cython_tiled(problem: Problem) -> Result: ...

@@ -1,0 +1,133 @@
+"""Rung `cython-tiled`: tiles of K and V that stay in cache.
+
+It adds reuse to `cython-scalar`. A tile of keys is widened once, and then serves a whole block of
+queries. The max and the correction are paid once a tile and not once a key. K's tile is stored
+transposed, so that both products run along contiguous rows, which a compiler can vectorise.
+"""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY, expf, logf
+
+from attnladder.optimized.cpu.call cimport Call, Span, address, keys_for, load_row, overlap
+
+import numpy as np
+
+cdef enum:
+    BLOCK_Q = 64
+    BLOCK_KV = 64
+
+
+cdef class Scratch:
+    cdef float[:, ::1] q, acc  # (BLOCK_Q, D) and (BLOCK_Q, Dv)
+    cdef float[:, ::1] k, v  # (D, BLOCK_KV) and (BLOCK_KV, Dv)
+    cdef float[::1] row  # a row of K on its way in, or of P @ V on its way out
+    cdef float row_max[BLOCK_Q]
+    cdef float row_sum[BLOCK_Q]
+
+    def __init__(self, dim, v_dim):
+        self.q = np.empty((BLOCK_Q, dim), np.float32)
+        self.k = np.empty((dim, BLOCK_KV), np.float32)
+        self.v = np.empty((BLOCK_KV, v_dim), np.float32)
+        self.acc = np.empty((BLOCK_Q, v_dim), np.float32)
+        self.row = np.empty(max(dim, v_dim), np.float32)
+
+
+def cython_tiled(problem):
+    cdef Call call = Call(problem)
+    cdef Scratch scratch = Scratch(call.dim, call.v_dim)
+    cdef Py_ssize_t batch, head, first
+    for batch in range(call.batch):
+        for head in range(call.heads):
+            for first in range(0, call.queries, BLOCK_Q):
+                attend(call, scratch, batch, head, first, min(BLOCK_Q, call.queries - first))
+    return call.finished()
+
+
+cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t first,
+                Py_ssize_t rows) except -1:
+    """The output for the queries first, ..., first + rows - 1."""
+    cdef Py_ssize_t i
+    for i in range(rows):
+        load_row(&call.q, address(&call.q, batch, head, first + i), call.dim, &scratch.q[i, 0])
+        scratch.row_max[i] = call.sink(head)  # a sink is a key that comes first and has no value
+        scratch.row_sum[i] = scratch.row_max[i] > -INFINITY
+    scratch.acc[:rows] = 0
+
+    cdef Span keys = keys_for(call.bands[batch], first, first + rows - 1)
+    cdef Span tile = Span(keys.start, keys.start)
+    while tile.stop < keys.stop:
+        tile = Span(tile.stop, min(tile.stop + BLOCK_KV, keys.stop))
+        PyErr_CheckSignals()
+        with nogil:
+            load_tile(call, scratch, batch, head, tile)
+            for i in range(rows):
+                fold_tile(call, scratch, batch, head, first + i, i, tile)
+
+    for i in range(rows):
+        store_row(call, scratch, batch, head, first + i, i)
+    return 0
+
+
+cdef void load_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
+                    Span tile) noexcept nogil:
+    cdef Py_ssize_t j, d
+    for j in range(tile.stop - tile.start):
+        call.load_value(batch, head, tile.start + j, &scratch.v[j, 0])
+        call.load_key(batch, head, tile.start + j, &scratch.row[0])
+        for d in range(call.dim):
+            scratch.k[d, j] = scratch.row[d]
+
+
+cdef void fold_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
+                    Py_ssize_t query, Py_ssize_t i, Span tile) noexcept nogil:
+    """Bring one tile into the running max and sums of row `i` of the block."""
+    cdef Span seen = overlap(tile, keys_for(call.bands[batch], query, query))
+    cdef Py_ssize_t j, d, skipped = seen.start - tile.start, count = seen.stop - seen.start
+    if count == 0:
+        return
+
+    cdef float scores[BLOCK_KV]
+    multiply(&scratch.q[i, 0], &scratch.k[0, skipped], call.dim, count, BLOCK_KV, scores)
+    cdef float scale = call.score_scale(batch, head), new_max = scratch.row_max[i]
+    for j in range(count):
+        scores[j] = call.logit(scale * scores[j], batch, head, query, seen.start + j)
+        new_max = max(new_max, scores[j])
+
+    cdef float shift = 0 if new_max == -INFINITY else new_max  # -inf - -inf would be NaN
+    cdef float probs[BLOCK_KV]
+    cdef float tile_sum = 0
+    for j in range(count):
+        probs[j] = expf(scores[j] - shift)
+        tile_sum += probs[j]
+    cdef float* tile_acc = &scratch.row[0]
+    multiply(probs, &scratch.v[skipped, 0], count, call.v_dim, call.v_dim, tile_acc)
+
+    # The tile was summed from zero, so the long sums round once a tile and need no compensation.
+    cdef float correction = expf(scratch.row_max[i] - shift)
+    scratch.row_max[i] = new_max
+    scratch.row_sum[i] = scratch.row_sum[i] * correction + tile_sum
+    for d in range(call.v_dim):
+        scratch.acc[i, d] = scratch.acc[i, d] * correction + tile_acc[d]
+
+
+cdef inline void multiply(const float* vector, const float* matrix, Py_ssize_t rows,
+                          Py_ssize_t columns, Py_ssize_t stride, float* product) noexcept nogil:
+    """product = vector @ matrix, as a sum of the matrix's rows. Both products have this form."""
+    cdef Py_ssize_t row, column
+    for column in range(columns):
+        product[column] = 0
+    for row in range(rows):
+        for column in range(columns):
+            product[column] += vector[row] * matrix[row * stride + column]
+
+
+cdef void store_row(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
+                    Py_ssize_t query, Py_ssize_t i) noexcept nogil:
+    cdef float row_max = scratch.row_max[i], row_sum = scratch.row_sum[i]
+    cdef double factor = call.value_scale(batch, head) / row_sum if row_sum else 0
+    cdef float* out = <float*>address(&call.out, batch, head, query)
+    cdef Py_ssize_t d
+    for d in range(call.v_dim):
+        out[d] = <float>(scratch.acc[i, d] * factor)
+    (<float*>address(&call.lse, batch, head, query))[0] = row_max + logf(row_sum)
+    (<float*>address(&call.row_max, batch, head, query))[0] = row_max
