@@ -1,10 +1,11 @@
 """`Precision`: the format in which a kernel holds each stage of attention."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from attnladder.reference.formats import F32, F64, FORMATS, FP8, coarsest, float_dtype
+from attnladder.reference.formats import F16, F32, F64, FORMATS, FP8, DType, coarsest, float_dtype
 from attnladder.reference.problem import Problem
 
 _STAGES = ("query", "key", "logits", "softmax", "probs", "accumulator", "output")
@@ -52,6 +53,11 @@ class Precision:
         """This precision with the defaults filled in for `problem`."""
         accumulator = _first(self.accumulator, F64 if problem.q.dtype == F64 else F32)
         probs = _first(self.probs, coarsest(problem.q.dtype, accumulator))
+        if (self.probs_scale or 1) > FORMATS[probs].largest:
+            raise ValueError(
+                f"precision.probs_scale is {self.probs_scale:g}, but P is held in "
+                f"{FORMATS[probs].name}, which ends at {FORMATS[probs].largest:g}"
+            )
         return replace(
             self,
             logits=_first(self.logits, accumulator),
@@ -74,6 +80,40 @@ def working_precision(problem: Problem) -> Precision:
     """f32 for every stage but the output, or f64 where the problem holds any."""
     working = F64 if problem.needs_float64 else F32
     return Precision(accumulator=working, probs=working).resolve(problem)
+
+
+def presets(q_dtype: DType, v_dtype: DType) -> dict[str, Precision]:
+    """The precisions of libraries that round earlier than a flash kernel, the tighter first."""
+    narrow = F16 if q_dtype in FP8 else q_dtype
+    return {
+        # Folds the scale into Q, unless Q is FP8. Narrows P to V's type, without scaling it.
+        "iree": Precision(
+            query=None if q_dtype in FP8 else q_dtype,
+            probs=v_dtype,
+            probs_scale=1.0,
+            normalised_probs=True,
+        ),
+        # Every step yields a tensor of the input's type, as in any unfused implementation.
+        "onnxruntime": Precision(
+            query=narrow, key=narrow, logits=narrow, softmax=narrow, normalised_probs=True
+        ),
+    }
+
+
+def as_precision(declared: Any, q_dtype: DType, v_dtype: DType) -> Precision:
+    """The `precision=` argument: None, a `Precision`, its fields in a dict, or a preset's name."""
+    if declared is None:
+        return Precision()
+    if isinstance(declared, Precision):
+        return declared
+    if isinstance(declared, Mapping):
+        return Precision(**declared)
+    if not isinstance(declared, str):
+        raise TypeError(f"precision must be a Precision or a preset's name, not {declared!r}")
+    named = presets(q_dtype, v_dtype)
+    if declared not in named:
+        raise ValueError(f"precision is {declared!r}; the presets are {', '.join(named)}")
+    return named[declared]
 
 
 def _first(declared: Any, default: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 from attnladder.reference import arguments
 from attnladder.reference.bound import expect
 from attnladder.reference.compare import compare
-from attnladder.reference.formats import F32, FORMATS, coarsest
-from attnladder.reference.precision import Precision
+from attnladder.reference.formats import coarsest
+from attnladder.reference.precision import Precision, as_precision
 from attnladder.reference.problem import Problem
 
 
@@ -18,7 +18,7 @@ def assert_attention_close(
     v: Any,
     *,
     lse: Any = None,
-    precision: Precision | None = None,
+    precision: Precision | str | None = None,
     **options: Any,
 ) -> None:
     """Raise AssertionError unless rounding alone explains how `out` differs from exact attention.
@@ -31,8 +31,8 @@ def assert_attention_close(
         k: The keys, likewise.
         v: The values, likewise.
         lse: If given, it is judged too.
-        precision: Where the kernel rounds. The default accepts any sound flash kernel with f32
-            logits and accumulation.
+        precision: Where the kernel rounds, or the preset "iree" or "onnxruntime". The default
+            accepts any sound flash kernel with f32 logits and accumulation.
         options: The keywords of `attention` that describe the problem.
     """
     __tracebackhide__ = True  # pytest then points at the caller
@@ -40,10 +40,7 @@ def assert_attention_close(
         options.pop(about_running, None)
     problem = Problem(q, k, v, **options)
     out = arguments.float_array("out", out)
-    if precision is None:
-        precision = Precision()
-    if not isinstance(precision, Precision):
-        raise TypeError(f"precision must be an attnladder.Precision, not {precision!r}")
+    precision = as_precision(precision, problem.q.dtype, problem.v.dtype)
     if precision.output is None:  # a result that was widened afterwards is no more exact for it
         precision = replace(precision, output=coarsest(out.dtype, problem.out_dtype))
 
@@ -52,8 +49,7 @@ def assert_attention_close(
     checks = [("out", out, expected.out.transpose(axes), expected.out_bound.transpose(axes))]
     if lse is not None:
         lse = arguments.float_array("lse", lse)
-        stored = FORMATS[lse.dtype].roundoff * abs(expected.lse).clip(max=FORMATS[F32].largest)
-        checks.append(("lse", lse, expected.lse, expected.lse_bound + stored))
+        checks.append(("lse", lse, expected.lse, expected.stored_lse_bound(lse.dtype)))
     for name, actual, reference, bound in checks:
         if actual.shape != reference.shape:
             raise AssertionError(f"{name} has shape {actual.shape}, expected {reference.shape}")
