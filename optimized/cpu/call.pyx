@@ -91,7 +91,9 @@ cdef class Call:
         self.problem, self.result = problem, problem.empty_result(out_dtype)
         self.batch, self.heads, self.queries = problem.batch, problem.heads, problem.queries
         self.dim, self.v_dim = problem.dim, problem.v_dim
-        self.scale, self.softcap = problem.scale, saturated(problem.softcap)
+        self.scale = problem.scale
+        # Beyond these limits a cap changes nothing more, and its reciprocal would leave f32.
+        self.softcap = problem.softcap and min(max(<double>problem.softcap, 1e-30), 1e30)
         _, k_heads, self.page_size, _ = problem.k.shape
         self.heads_per_k = problem.heads // (k_heads or 1)
         self.heads_per_v = problem.heads // (problem.v.shape[1] or 1)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from attnladder.optimized.cpu.scalar import cython_scalar
+from attnladder.optimized.cpu.simd import cpu
 from attnladder.optimized.cpu.tiled import cython_tiled
 from attnladder.reference.exact import exact
 from attnladder.reference.formats import F64
@@ -45,10 +46,11 @@ _LADDER = (
     Rung("online", "tiles and the online softmax", "exact", "NumPy", online),
     _compiled("cython-scalar", "compiled, one key at a time", "online", cython_scalar),
     _compiled("cython-tiled", "KV tiles that stay in cache", "cython-scalar", cython_tiled),
+    _compiled("cpu", "SIMD microkernels and threads", "cython-tiled", cpu),
 )
 RUNGS = {rung.name: rung for rung in _LADDER}
 
-_FASTEST_FIRST = ("online",)
+_FASTEST_FIRST = ("cpu", "online")
 
 
 def choose(name: str, problem: Problem) -> Rung:

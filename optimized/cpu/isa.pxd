@@ -1,0 +1,51 @@
+# kernels/kernels.h, which says what each of these means.
+
+from libc.stdint cimport int32_t, int64_t
+
+from attnladder.optimized.cpu.call cimport Format
+
+
+cdef extern from "kernels/kernels.h" nogil:
+    enum:
+        DECODE_WIDTH, MAX_WIDTH, MAX_BLOCK_KV
+
+    struct Panel:
+        float scale[MAX_WIDTH]
+        float row_max[MAX_WIDTH]
+        float row_sum[MAX_WIDTH]
+        int32_t diagonal[MAX_WIDTH]
+        float* q
+        float* acc
+        int rows, width
+
+    struct Tile:
+        const char** rows
+        const char** ahead
+        int count
+        Py_ssize_t dim, step
+        Format format
+
+    struct Products:
+        void (*pack)(Panel*, const Tile* q, float* spare) nogil
+        void (*scores)(const Panel*, const Tile* k, float* scores) nogil
+        void (*add_bias)(const Panel*, const float* bias, int keys, float* scores) nogil
+        void (*accumulate)(Panel*, const Tile* v, const float* probs) nogil
+        const float* (*unpack)(const Panel*, Py_ssize_t v_dim, float* spare) nogil
+
+    struct Kernels:
+        const char* name
+        int lanes, prefill_width
+        Products prefill, decode
+        void (*widen)(const Tile*, float* rows) nogil
+        void (*store_row)(const float* row, Py_ssize_t dim, float factor, Format, char* out) nogil
+        bint (*load_bias)(const Tile* bias, const Tile* mask, int rows, int keys, float*) nogil
+        void (*cap)(const Panel*, float softcap, int keys, float* scores) nogil
+        void (*hide)(const Panel*, int lowest, int highest, int keys, float* scores) nogil
+        void (*softmax)(Panel*, int keys, float* scores) nogil
+        double (*multiply_add)(int64_t rounds) nogil
+        float (*read)(const float* values, Py_ssize_t count) nogil
+
+    const Kernels* supported_kernels(int index)
+
+
+cdef const Kernels* kernels_for(isa) except NULL

@@ -1,0 +1,6 @@
+from attnladder.reference.formats import Array
+
+INSTRUCTION_SETS: tuple[str, ...]
+
+def multiply_add(rounds: int, isa: str | None = None) -> float: ...
+def read(values: Array, isa: str | None = None) -> float: ...

@@ -1,0 +1,34 @@
+"""The instruction sets that this processor runs, and the loops that measure its ceilings."""
+
+cdef list names = []
+while supported_kernels(len(names)):
+    names.append(supported_kernels(len(names)).name.decode())
+
+INSTRUCTION_SETS = tuple(names)  # the fastest first
+cdef const Kernels* FASTEST = supported_kernels(0)
+
+
+cdef const Kernels* kernels_for(isa) except NULL:
+    if isa is None:
+        return FASTEST
+    if isa not in names:
+        raise ValueError(f"isa is {isa!r}; this processor and build run {', '.join(names)}")
+    return supported_kernels(names.index(isa))
+
+
+def multiply_add(int64_t rounds, isa=None):
+    """Keep one core's multiply-add units full, and return the count of FLOPs."""
+    cdef const Kernels* kernels = kernels_for(isa)
+    cdef double flops
+    with nogil:
+        flops = kernels.multiply_add(rounds)
+    return flops
+
+
+def read(const float[::1] values, isa=None):
+    """Read the values as fast as one core can, and return their sum."""
+    cdef const Kernels* kernels = kernels_for(isa)
+    cdef float total
+    with nogil:
+        total = kernels.read(&values[0], values.shape[0])
+    return total

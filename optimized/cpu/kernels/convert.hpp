@@ -1,0 +1,198 @@
+// From stored formats to f32 and back, a vector at a time.
+#pragma once
+
+#include "kernels.h"
+#include "vector.hpp"
+
+namespace {
+
+using Halves = VectorOf<uint16_t>::Type;
+using Bytes = VectorOf<int8_t>::Type;
+
+// GCC converts between vectors of different sizes in pieces, so x86 names the instructions.
+INLINE Halves sign_extend(const char* bytes) {
+#if defined(__AVX512F__)
+  return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(bytes));
+#elif defined(__AVX2__)
+  return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(bytes)));
+#else
+  return __builtin_convertvector(load<Bytes>(bytes), Halves);
+#endif
+}
+
+INLINE Bits zero_extend(Halves halves) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+  return __builtin_convertvector(halves, Bits);
+#endif
+}
+
+constexpr uint32_t F16_REBIAS = (127 - 15) << 23;
+
+INLINE Floats from_f16(Halves halves) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(__aarch64__) && VECTOR_LANES == 4
+  return (Floats)vcvt_f32_f16((float16x4_t)halves);
+#else
+  Bits bits = zero_extend(halves);
+  Ints size = (Ints)(bits & 0x7fff);
+  Bits normal = ((Bits)size << 13) + F16_REBIAS;
+  Bits subnormal = (Bits)(__builtin_convertvector(size, Floats) * 0x1p-24f);
+  Bits wide = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal + F16_REBIAS;
+  return (Floats)(wide | (bits & 0x8000) << 16);
+#endif
+}
+
+// Drops the low bits of each lane, rounding to the nearest and ties to even.
+INLINE Bits round_off(Bits bits, int dropped) {
+  return (bits + ((1u << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
+}
+
+INLINE Halves to_f16(Floats values) {
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__) && VECTOR_LANES == 4
+  return (Halves)vcvt_f16_f32((float32x4_t)values);
+#else
+  Floats size = (Floats)((Bits)values & 0x7fffffff);
+  Bits normal = round_off((Bits)size - F16_REBIAS, 13);
+  Bits subnormal = (Bits)(size + 0.5f) & 0x7ff;  // near 0.5, f32 has f16's smallest spacing
+  Bits special = size == size ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+  Bits narrow = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
+  return __builtin_convertvector(narrow | ((Bits)values >> 16 & 0x8000), Halves);
+#endif
+}
+
+INLINE Halves to_bf16(Floats values) {
+  Bits narrow = values == values ? round_off((Bits)values, 16) : Bits{} + 0x7fc0;
+  return __builtin_convertvector(narrow, Halves);
+}
+
+constexpr int itemsize(Format format) {
+  return format == F64 ? 8 : format == F32 ? 4 : format == F16 || format == BF16 ? 2 : 1;
+}
+
+// LANES adjacent elements as f32. FP8 goes by way of f16, whose hardware handles the subnormals.
+template <Format FORMAT>
+INLINE Floats widen_vector(const char* source) {
+  if constexpr (FORMAT == F32) {
+    return load(source);
+  } else if constexpr (FORMAT == F16) {
+    return from_f16(load<Halves>(source));
+  } else if constexpr (FORMAT == BF16) {
+    return (Floats)(zero_extend(load<Halves>(source)) << 16);
+  } else if constexpr (FORMAT == E5M2) {
+    return from_f16(sign_extend(source) << 8);
+  } else if constexpr (FORMAT == E4M3FN) {
+    // s s eeee mmm: the second s must become 1 for NaN and 0 otherwise. NaN is eeee mmm all set,
+    // which is just when adding one to them carries into that bit.
+    Halves bits = sign_extend(source) << 7;
+    return from_f16(bits ^ ((bits + 0x80) & 0x4000)) * 0x1p8f;
+  } else if constexpr (FORMAT == E4M3FNUZ) {
+    Halves bits = sign_extend(source) << 7;
+    return from_f16((bits & 0xbfff) | (Halves)(bits == 0xc000)) * 0x1p7f;  // "-0" is its NaN
+  } else if constexpr (FORMAT == BOOL) {  // as a bias: 0 keeps a key, and -inf hides it
+    return zero_extend(sign_extend(source)) == 0 ? splat(-INF) : Floats{};
+  } else {  // an f64 bias saturates, since -inf hides a key and -1e300 does not
+    using Doubles = VectorOf<double>::Type;
+    Doubles wide;
+    __builtin_memcpy(&wide, source, sizeof wide);
+    Floats rounded = __builtin_convertvector(wide, Floats);
+    Floats zero_if_finite = __builtin_convertvector(wide - wide, Floats);
+    Ints overflowed = (zero_if_finite == 0) & ((rounded == INF) | (rounded == -INF));
+    return (Floats)((Ints)rounded + overflowed);  // true is -1, and the largest f32 precedes inf
+  }
+}
+
+// Calls `body` with the format of Q, K or V as a compile-time constant.
+template <class Body>
+INLINE void with_format(Format format, Body body) {
+  with_constant<E5M2 + 1>(format + 1, [&](auto ordinal) {
+    body(std::integral_constant<Format, Format(ordinal.value - 1)>{});
+  });
+}
+
+// Up to LANES elements at any stride. The lanes left over are those of zero bytes.
+template <Format FORMAT>
+Floats gather_vector(const char* source, ptrdiff_t step, ptrdiff_t count) {
+  constexpr int SIZE = itemsize(FORMAT);
+  char adjacent[LANES * SIZE] = {};
+  for (int i = 0; i < count && i < LANES; i++) {
+    __builtin_memcpy(adjacent + i * SIZE, source + i * step, SIZE);
+  }
+  return widen_vector<FORMAT>(adjacent);
+}
+
+// Calls consume(row, column, vector) for every vector of a tile.
+template <Format FORMAT, class Consume>
+INLINE void for_each_vector(Tile tile, Consume consume) {
+  constexpr int SIZE = itemsize(FORMAT);
+  ptrdiff_t adjacent = tile.step == SIZE ? tile.dim / LANES * LANES : 0;
+  for (int row = 0; row < tile.count; row++) {
+    const char *source = tile.rows[row], *ahead = tile.ahead[row];
+    for (ptrdiff_t d = 0; d < adjacent; d += LANES) {
+      prefetch(ahead + d * SIZE);
+      consume(row, d, widen_vector<FORMAT>(source + d * SIZE));
+    }
+    for (ptrdiff_t d = adjacent; d < tile.dim; d += LANES) {
+      consume(row, d, gather_vector<FORMAT>(source + d * tile.step, tile.step, tile.dim - d));
+    }
+  }
+}
+
+// A tile as f32 rows, each padded with zeros to whole vectors.
+void widen(const Tile* tile, float* rows) {
+  ptrdiff_t stride = padded(tile->dim);
+  auto keep = [=](int row, ptrdiff_t d, Floats vector) { store(rows + row * stride + d, vector); };
+  if (tile->format == F64) return for_each_vector<F64>(*tile, keep);
+  with_format(tile->format, [&](auto format) { for_each_vector<format.value>(*tile, keep); });
+}
+
+// A dense bias and a dense mask, either of which may be null, as one f32 bias: (rows, padded keys).
+// Returns false if it hides every key, so that the tile can be skipped.
+bool load_bias(const Tile* bias, const Tile* mask, int rows, int keys, float* merged) {
+  ptrdiff_t stride = padded(keys);
+  if (bias) widen(bias, merged);
+  if (mask) {
+    for_each_vector<BOOL>(*mask, [=](int row, ptrdiff_t key, Floats hidden) {
+      float* target = merged + row * stride + key;
+      store(target, bias ? (hidden == 0 ? load(target) : hidden) : hidden);
+    });
+  }
+  for (int row = 0; row < rows; row++) {
+    Ints visible = {};
+    for (int key = 0; key < keys; key += LANES) visible |= load(merged + row * stride + key) != -INF;
+    for (int lane = 0; lane < LANES; lane++) {
+      if (visible[lane]) return true;
+    }
+  }
+  return false;
+}
+
+template <class Narrow>
+INLINE void store_scaled(const float* row, ptrdiff_t dim, float factor, char* out, Narrow narrow) {
+  constexpr int SIZE = sizeof(narrow(Floats{})) / LANES;
+  ptrdiff_t d = 0;
+  for (; d + LANES <= dim; d += LANES) store(out + d * SIZE, narrow(load(row + d) * factor));
+  if (d < dim) {
+    auto last = narrow(load(row + d) * factor);
+    __builtin_memcpy(out + d * SIZE, &last, (dim - d) * SIZE);
+  }
+}
+
+// out = row * factor, in f32, f16 or bf16.
+void store_row(const float* row, ptrdiff_t dim, float factor, Format format, char* out) {
+  if (format == F16) return store_scaled(row, dim, factor, out, [](Floats x) { return to_f16(x); });
+  if (format == BF16) return store_scaled(row, dim, factor, out, [](Floats x) { return to_bf16(x); });
+  store_scaled(row, dim, factor, out, [](Floats x) { return x; });
+}
+
+}  // namespace

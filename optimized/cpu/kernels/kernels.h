@@ -1,0 +1,68 @@
+// The microkernels, as the tile loop in simd.pyx sees them: one table for each instruction set.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "../formats.h"
+
+enum {
+  DECODE_WIDTH = 4,    // rows in a decode panel
+  MAX_WIDTH = 64,      // rows in the widest prefill panel
+  MAX_BLOCK_KV = 256,  // keys in the largest tile
+};
+
+// The query rows that a microkernel takes at once, and their running softmax.
+//
+// Scores are always (keys, width). A prefill panel is whole vectors wide, so a lane belongs to one
+// row. A decode panel is DECODE_WIDTH wide, so a vector holds several keys, and lane l belongs to
+// row l % DECODE_WIDTH. The arrays below have an entry for each lane.
+struct Panel {
+  float scale[MAX_WIDTH];
+  float row_max[MAX_WIDTH];
+  float row_sum[MAX_WIDTH];
+  float correction[MAX_WIDTH];  // what the latest tile multiplies the older sums by
+  int32_t diagonal[MAX_WIDTH];  // key minus query, both counted from the first in the lane's vector
+  float* q;                     // prefill: (D, width); decode: (width, D padded to whole vectors)
+  float* acc;                   // the same, with Dv
+  int rows, width;
+};
+
+// Some rows of a tensor, wherever they lie. A list of addresses serves any layout, paged ones too.
+struct Tile {
+  const char** rows;
+  const char** ahead;  // as many rows that will be read soon, to prefetch
+  int count;
+  ptrdiff_t dim;
+  ptrdiff_t step;  // bytes from one element of a row to the next
+  Format format;
+};
+
+// What depends on how a panel lies along the lanes. Plain rows are padded to whole vectors.
+struct Products {
+  void (*pack)(Panel*, const Tile* q, float* spare);
+  void (*scores)(const Panel*, const Tile* k, float* scores);
+  void (*add_bias)(const Panel*, const float* bias, int keys, float* scores);
+  void (*accumulate)(Panel*, const Tile* v, const float* probs);
+  const float* (*unpack)(const Panel*, ptrdiff_t v_dim, float* spare);
+};
+
+struct Kernels {
+  const char* name;
+  int lanes, prefill_width;
+  Products prefill, decode;
+
+  void (*widen)(const Tile*, float* rows);
+  void (*store_row)(const float* row, ptrdiff_t dim, float factor, Format, char* out);
+  bool (*load_bias)(const Tile* bias, const Tile* mask, int rows, int keys, float* merged);
+
+  void (*cap)(const Panel*, float softcap, int keys, float* scores);
+  void (*hide)(const Panel*, int lowest, int highest, int keys, float* scores);
+  void (*softmax)(Panel*, int keys, float* scores);
+
+  double (*multiply_add)(int64_t rounds);
+  float (*read)(const float* values, ptrdiff_t count);
+};
+
+// The tables that this processor can run, fastest first. Null past the last.
+const Kernels* supported_kernels(int index);

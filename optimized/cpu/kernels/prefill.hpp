@@ -1,0 +1,115 @@
+// The two products for many queries, which lie along the lanes:
+//
+//   scores (keys, width) = K (keys, D)     @ q (D, width)
+//   acc    (Dv, width)  += V^T (Dv, keys)  @ probs (keys, width)
+//
+// An element of K or V is broadcast to every lane, so neither needs transposing, and no sum crosses
+// lanes. Their tiles are f32, with adjacent elements and evenly spaced rows.
+#pragma once
+
+#include "convert.hpp"
+#include "softmax.hpp"
+
+namespace {
+namespace prefill {
+
+// The register tile is TILE_ROWS x TILE_VECTORS. It leaves room for a row of `b` and a broadcast.
+constexpr int TILE_VECTORS = 3;
+constexpr int TILE_ROWS = REGISTERS / 4;
+constexpr int WIDTH = TILE_VECTORS * LANES;
+static_assert(WIDTH <= MAX_WIDTH);
+
+struct Matrix {
+  const float* data;
+  ptrdiff_t rows, columns, row_step, column_step;
+};
+
+// The microkernel: ROWS rows of a @ b, summed in registers, one outer product at a time.
+template <int ROWS, int VECTORS, class Finish>
+INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, Finish finish) {
+  Floats sums[ROWS][VECTORS];
+  UNROLL for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Floats{};
+  const float* column = a.data + first * a.row_step;
+  _Pragma("GCC unroll 2") for (ptrdiff_t left = a.columns; left > 0; left--) {
+    Floats b_row[VECTORS];
+    UNROLL for (int c = 0; c < VECTORS; c++) b_row[c] = load(b + c * LANES);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      Floats element = splat(column[r * a.row_step]);
+      UNROLL for (int c = 0; c < VECTORS; c++) sums[r][c] += element * b_row[c];
+    }
+    column += a.column_step;
+    b += VECTORS * LANES;
+  }
+  UNROLL for (int c = 0; c < VECTORS; c++) {
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      finish((first + r) * VECTORS * LANES + c * LANES, c * LANES, sums[r][c]);
+    }
+  }
+}
+
+// Calls finish(offset in the product, first lane, vector) for every vector of a @ b.
+template <class Finish>
+INLINE void multiply(Matrix a, const float* b, int width, Finish finish) {
+  with_constant<TILE_VECTORS>(width / LANES, [=](auto vectors) {
+    constexpr int VECTORS = vectors.value;
+    in_chunks<VECTORS == 1 ? 8 : TILE_ROWS>(0, a.rows, [=](ptrdiff_t first, auto rows) {
+      multiply_rows<rows.value, VECTORS>(a, first, b, finish);
+    });
+  });
+}
+
+INLINE ptrdiff_t row_spacing(const Tile* tile) {
+  return tile->count > 1 ? (const float*)tile->rows[1] - (const float*)tile->rows[0] : 0;
+}
+
+void scores(const Panel* panel, const Tile* k, float* scores) {
+  Matrix keys = {(const float*)k->rows[0], k->count, k->dim, row_spacing(k), 1};
+  multiply(keys, panel->q, panel->width, [=](ptrdiff_t offset, int lane, Floats product) {
+    store(scores + offset, product * load(panel->scale + lane));
+  });
+}
+
+// A tile is summed from zero and folded in afterwards, so the long sum rounds once a tile.
+void accumulate(Panel* panel, const Tile* v, const float* probs) {
+  Matrix values = {(const float*)v->rows[0], v->dim, v->count, 1, row_spacing(v)};
+  float* acc = panel->acc;
+  multiply(values, probs, panel->width, [=](ptrdiff_t offset, int lane, Floats product) {
+    store(acc + offset, load(acc + offset) * load(panel->correction + lane) + product);
+  });
+}
+
+// Calls consume(offset, vector) for every vector of the transpose. Both sizes are whole vectors.
+template <class Consume>
+INLINE void transposed(const float* matrix, ptrdiff_t rows, ptrdiff_t columns, Consume consume) {
+  for (ptrdiff_t row = 0; row < rows; row += LANES) {
+    for (ptrdiff_t column = 0; column < columns; column += LANES) {
+      Floats square[LANES];
+      UNROLL for (int i = 0; i < LANES; i++) square[i] = load(matrix + (row + i) * columns + column);
+      transpose(square);
+      UNROLL for (int i = 0; i < LANES; i++) consume((column + i) * rows + row, square[i]);
+    }
+  }
+}
+
+void pack(Panel* panel, const Tile* q, float* spare) {
+  ptrdiff_t dim = padded(q->dim);
+  widen(q, spare);
+  __builtin_memset(spare + q->count * dim, 0, (panel->width - q->count) * dim * sizeof(float));
+  float* packed = panel->q;
+  transposed(spare, panel->width, dim, [=](ptrdiff_t at, Floats x) { store(packed + at, x); });
+}
+
+void add_bias(const Panel* panel, const float* bias, int keys, float* scores) {
+  transposed(bias, panel->width, padded(keys), [=](ptrdiff_t at, Floats x) {
+    store(scores + at, biased(load(scores + at), x));
+  });
+}
+
+const float* unpack(const Panel* panel, ptrdiff_t v_dim, float* spare) {
+  transposed(panel->acc, padded(v_dim), panel->width,
+             [=](ptrdiff_t at, Floats x) { store(spare + at, x); });
+  return spare;
+}
+
+}  // namespace prefill
+}  // namespace

@@ -1,0 +1,20 @@
+// One instruction set's table. CMake compiles this file once for each, and names it by ISA.
+#include "ceilings.hpp"
+#include "decode.hpp"
+#include "prefill.hpp"
+
+extern const Kernels ISA_TABLE = {
+    ISA_NAME,
+    LANES,
+    prefill::WIDTH,
+    {prefill::pack, prefill::scores, prefill::add_bias, prefill::accumulate, prefill::unpack},
+    {decode::pack, decode::scores, decode::add_bias, decode::accumulate, decode::unpack},
+    widen,
+    store_row,
+    load_bias,
+    cap,
+    hide,
+    softmax,
+    multiply_add,
+    read,
+};

@@ -1,0 +1,26 @@
+from libcpp.atomic cimport atomic
+
+from attnladder.optimized.cpu.call cimport Call, Span
+from attnladder.optimized.cpu.isa cimport Kernels, Products
+
+
+cdef struct Task:  # some panels of one group, against one part of the keys
+    Py_ssize_t batch, first_head, split
+    Py_ssize_t first_row, rows
+    int panels
+    Span keys
+
+
+cdef class Plan(Call):
+    cdef const Kernels* kernels
+    cdef const Products* products
+    cdef bint decodes
+    cdef int threads, block_kv
+    cdef int width, block_panels  # the most rows in a panel, and the most panels in a task
+    cdef Py_ssize_t group, groups  # query heads in a group, and groups in a batch
+    cdef Py_ssize_t rows, panels  # in a group
+    cdef Py_ssize_t splits
+    cdef Py_ssize_t longest  # the most keys that any batch uses
+    cdef atomic[Py_ssize_t] unclaimed  # counts panels: (batch, groups, splits, panels)
+
+    cdef bint next_task(self, Task* task) noexcept nogil

@@ -1,0 +1,99 @@
+"""How the rung `cpu` cuts a problem into tasks, and hands them to its threads.
+
+Query heads that share both K and V form a group. Its rows are (query, head) pairs, query by query,
+so one pass over the cache serves every head, and a run of rows covers few positions: that keeps the
+causal diagonal thin. Rows are cut into panels. If that gives too few tasks, the keys are cut too.
+"""
+
+from attnladder.optimized.cpu.call cimport keys_for, overlap
+from attnladder.optimized.cpu.isa cimport DECODE_WIDTH, MAX_BLOCK_KV, kernels_for
+from attnladder.optimized.cpu.pool cimport thread_limit
+
+from attnladder.reference import formats
+
+cdef enum:
+    BLOCK_KV = 64
+    MOST_DECODE_ROWS = 12
+    BLOCK_FLOATS = 1 << 16  # a task's q and acc: 256 KiB, which is half of a small L2 cache
+    WORK_PER_THREAD = 400_000  # multiply-adds; less is done before another thread can help
+    TASKS_PER_THREAD = 8  # enough that no thread idles for long at the end
+    LEAST_KEYS_PER_SPLIT = 512
+
+cdef set STORED_DIRECTLY = {formats.F32, formats.F16, formats.BF16}
+
+
+cdef class Plan(Call):
+    def __init__(self, problem, isa, block_kv):
+        dtype = problem.out_dtype
+        Call.__init__(self, problem, dtype if dtype in STORED_DIRECTLY else formats.F32)
+        self.kernels = kernels_for(isa)
+        if block_kv is not None and not 1 <= block_kv <= MAX_BLOCK_KV:
+            raise ValueError(f"block_kv is {block_kv}; it must be from 1 to {MAX_BLOCK_KV}")
+        self.block_kv = block_kv or BLOCK_KV
+
+        self.group = gcd(self.heads_per_k, self.heads_per_v) or 1
+        self.groups = self.heads // self.group
+        self.rows = self.queries * self.group
+        self.decodes = self.rows <= MOST_DECODE_ROWS
+        self.products = &self.kernels.decode if self.decodes else &self.kernels.prefill
+        self.width = DECODE_WIDTH if self.decodes else self.kernels.prefill_width
+        self.panels = ceil_div(self.rows, self.width)
+        cdef Py_ssize_t row_floats = max(self.dim, 64) + max(self.v_dim, 64)
+        self.block_panels = min(self.panels, max(1, BLOCK_FLOATS // row_floats // self.width))
+
+        cdef Span keys
+        cdef double all_keys = 0
+        for band in self.bands:
+            keys = keys_for(band, 0, self.queries - 1)
+            all_keys += keys.stop - keys.start + 16  # loading and storing a row costs 16 keys or so
+            self.longest = max(self.longest, keys.stop - keys.start)
+        cdef double work = all_keys * self.groups * self.panels * self.width * row_floats
+        self.threads = 1
+        if work >= 2 * WORK_PER_THREAD:
+            self.threads = <int>min(thread_limit(problem.threads), work / WORK_PER_THREAD)
+
+        cdef Py_ssize_t tasks = self.batch * self.groups * (1 if self.decodes else self.panels)
+        self.splits = 1
+        if self.threads > 1:
+            self.splits = max(1, min(ceil_div(TASKS_PER_THREAD * self.threads, tasks),
+                                     self.longest // LEAST_KEYS_PER_SPLIT))
+        self.unclaimed.store(self.batch * self.groups * self.splits * self.panels)
+
+    cdef bint next_task(self, Task* task) noexcept nogil:
+        """Claim a task, unless none is left.
+
+        Panels go from the last to the first, because the last see the most keys under a causal
+        mask. Tasks are as large as the cache allows, and shrink towards the end.
+        """
+        cdef Py_ssize_t left = self.unclaimed.load(), in_group, claimed
+        while True:
+            if left == 0:
+                return False
+            in_group = (left - 1) % self.panels + 1
+            claimed = ceil_div(in_group, ceil_div(in_group, self.block_panels))  # in equal parts
+            if self.threads > 1 and not self.decodes:
+                claimed = min(claimed, ceil_div(left, 2 * self.threads))
+            if self.unclaimed.compare_exchange_weak(left, left - claimed):
+                break
+
+        task.panels = claimed
+        task.first_row = (in_group - claimed) * self.width
+        task.rows = min(self.rows - task.first_row, claimed * self.width)
+        cdef Py_ssize_t index = self.batch * self.groups * self.splits - ceil_div(left, self.panels)
+        task.split = index % self.splits
+        task.first_head = index // self.splits % self.groups * self.group
+        task.batch = index // self.splits // self.groups
+
+        cdef Span used = keys_for(self.bands[task.batch], 0, self.queries - 1)
+        cdef Py_ssize_t share = ceil_div(used.stop - used.start, self.splits)
+        cdef Py_ssize_t start = used.start + task.split * share
+        task.keys = overlap(used, Span(start, start + share))
+        return True
+
+
+cdef inline Py_ssize_t ceil_div(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
+    return (count + size - 1) // size
+
+
+cdef Py_ssize_t gcd(Py_ssize_t a, Py_ssize_t b) noexcept:
+    return gcd(b, a % b) if b else a

@@ -1,0 +1,191 @@
+"""A small pool of threads, for the rung `cpu`.
+
+The caller offers some seats and starts on the job itself. A worker that wakes in time takes a seat,
+and the job hands out its tasks to whoever asks. So the caller never waits for a worker that has not
+begun, and a job is still done, by the caller alone, when the pool is busy or no thread can start.
+
+OpenMP would do the same in fewer lines, but some compilers lack it, and GNU's hangs after a fork.
+"""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdlib cimport atoi, getenv
+from libc.string cimport memcmp
+from libcpp.atomic cimport atomic
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport usleep
+
+
+cdef extern from "system.h" nogil:
+    ctypedef struct pthread_t:
+        pass
+    ctypedef struct pthread_mutex_t:
+        pass
+    ctypedef struct pthread_cond_t:
+        pass
+    ctypedef struct CpuSet:
+        pass
+    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
+    int pthread_atfork(void*, void*, void (*)() noexcept nogil)
+    int pthread_mutex_init(pthread_mutex_t*, void*)
+    int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_unlock(pthread_mutex_t*)
+    int pthread_cond_init(pthread_cond_t*, void*)
+    int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
+    int pthread_cond_signal(pthread_cond_t*)
+    int sched_yield()
+
+    const uint64_t FLUSH_SUBNORMALS
+    uint64_t float_mode()
+    void set_float_mode(uint64_t)
+    int other_cpus(CpuSet*)
+    void confine(pthread_t, const CpuSet*)
+
+cdef enum:
+    MAX_THREADS = 256
+    POLLS_PER_CLOCK_READ = 32
+
+cdef double SPIN_SECONDS = 200e-6  # waking a thread takes as long as a small decode step
+cdef double SIGNAL_CHECK_SECONDS = 0.05
+
+# Only the caller that set `taken` writes these.
+cdef atomic[int] taken
+cdef Work current_work
+cdef void* current_job
+cdef pthread_t workers[MAX_THREADS]
+cdef int started
+cdef CpuSet worker_cpus
+
+cdef atomic[int] free_seats, working, cancelled
+cdef pthread_mutex_t sleep_lock
+cdef pthread_cond_t seats_offered
+
+
+cdef void reset() noexcept nogil:
+    """A pool with no workers: at import, and in the child of a fork, which inherits none."""
+    global started
+    started = 0
+    taken.store(0)
+    free_seats.store(0)
+    working.store(0)
+    pthread_mutex_init(&sleep_lock, NULL)
+    pthread_cond_init(&seats_offered, NULL)
+
+
+reset()
+pthread_atfork(NULL, NULL, reset)
+
+
+cpdef int thread_limit(requested=None) except -1:
+    """`requested`, or else OMP_NUM_THREADS, but no more than the CPUs that this thread may use."""
+    cdef CpuSet cpus
+    cdef int available = min(other_cpus(&cpus) + 1, MAX_THREADS)
+    if requested is not None:
+        return max(1, min(requested, available))
+    cdef const char* setting = getenv("OMP_NUM_THREADS")
+    return min(atoi(setting), available) if setting and atoi(setting) > 0 else available
+
+
+cdef int run_in_parallel(Work work, void* job, int threads) except -1 nogil:
+    """Call `work` on this thread and on up to `threads - 1` others, and wait for them all."""
+    cdef Seat seat = sit(0, threads > 1 and not taken.exchange(1))
+    if seat.shared:
+        offer_seats(work, job, threads - 1)
+    try:
+        work(job, &seat)
+        if seat.shared:
+            wait_for_workers(&seat)
+    finally:
+        if seat.shared:
+            cancelled.store(1)  # any that still work were left behind by an exception
+            free_seats.store(0)
+            while working.load():
+                sched_yield()
+            taken.store(0)
+        set_float_mode(seat.float_mode)
+    return 0
+
+
+cdef int keep_going(Seat* seat) except -1 nogil:
+    """A job asks this every tile. It raises on the caller's thread if a signal handler does."""
+    if seat.index:
+        return not cancelled.load()
+    seat.polls += 1
+    if seat.polls % POLLS_PER_CLOCK_READ == 0 and now() > seat.next_signal_check:
+        set_float_mode(seat.float_mode)  # a handler is ordinary Python
+        with gil:
+            PyErr_CheckSignals()
+        set_float_mode(seat.float_mode | FLUSH_SUBNORMALS)
+        seat.next_signal_check = now() + SIGNAL_CHECK_SECONDS
+    return True
+
+
+cdef Seat sit(int index, bint shared) noexcept nogil:
+    cdef Seat seat = Seat(index, shared, 0, now() + SIGNAL_CHECK_SECONDS, float_mode())
+    set_float_mode(seat.float_mode | FLUSH_SUBNORMALS)
+    return seat
+
+
+cdef void offer_seats(Work work, void* job, int seats) noexcept nogil:
+    global current_work, current_job, started, worker_cpus
+    cdef int i, placed = started
+    while started < seats and pthread_create(&workers[started], NULL, serve, NULL) == 0:
+        started += 1
+
+    # Workers follow the caller's affinity, but keep off its CPU. The system would wake them there
+    # whenever the other CPUs look busy, as they do while another library's pool spins.
+    cdef CpuSet cpus
+    other_cpus(&cpus)
+    if memcmp(&cpus, &worker_cpus, sizeof(CpuSet)):
+        worker_cpus, placed = cpus, 0
+    for i in range(placed, started):
+        confine(workers[i], &cpus)
+
+    current_work, current_job = work, job
+    cancelled.store(0)
+    pthread_mutex_lock(&sleep_lock)
+    free_seats.store(seats)
+    pthread_mutex_unlock(&sleep_lock)
+    for i in range(seats):
+        pthread_cond_signal(&seats_offered)
+
+
+cdef int wait_for_workers(Seat* seat) except -1 nogil:
+    free_seats.store(0)
+    cdef double spin_until = now() + 10 * SPIN_SECONDS
+    while working.load():
+        keep_going(seat)
+        if now() > spin_until:
+            usleep(50)
+    return 0
+
+
+cdef void* serve(void* unused) noexcept nogil:
+    """A worker's life."""
+    cdef int index
+    cdef Seat seat
+    while True:
+        wait_for_a_seat()
+        working.fetch_add(1)  # before taking the seat, so that the caller cannot leave in between
+        index = free_seats.fetch_sub(1)
+        if index > 0:
+            seat = sit(index, True)
+            current_work(current_job, &seat)
+        working.fetch_sub(1)
+
+
+cdef void wait_for_a_seat() noexcept nogil:
+    cdef double spin_until = now() + SPIN_SECONDS
+    while now() < spin_until:
+        if free_seats.load() > 0:
+            return
+        sched_yield()
+    pthread_mutex_lock(&sleep_lock)
+    while free_seats.load() <= 0:
+        pthread_cond_wait(&seats_offered, &sleep_lock)
+    pthread_mutex_unlock(&sleep_lock)
+
+
+cdef double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + 1e-9 * time.tv_nsec

@@ -1,0 +1,3 @@
+from attnladder.reference.problem import Problem, Result
+
+def cpu(problem: Problem, *, isa: str | None = None, block_kv: int | None = None) -> Result: ...

@@ -1,0 +1,272 @@
+"""Rung `cpu`: SIMD microkernels and threads.
+
+It adds three things to `cython-tiled`. Each step on a tile is a microkernel from kernels/, which
+keeps its sums in vector registers and takes a panel of rows at once. Heads that share K and V share
+each tile too. And the work is cut into tasks (plan.pyx) for a pool of threads (pool.pyx).
+
+Start at `attend`, which is the loop over tiles, and `fold_tile`, which is one step of it.
+"""
+
+from libc.math cimport INFINITY, expf, logf
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+
+from attnladder.optimized.cpu.call cimport F32, Band, Span, Tensor, address, keys_for, overlap
+from attnladder.optimized.cpu.isa cimport MAX_BLOCK_KV, MAX_WIDTH, Panel, Tile
+from attnladder.optimized.cpu.plan cimport Task
+from attnladder.optimized.cpu.pool cimport Seat, keep_going, run_in_parallel
+from attnladder.optimized.cpu.workspace cimport Job, Scratch, round_up
+
+
+def cpu(problem, *, isa=None, block_kv=None):
+    """`isa` names an instruction set other than the fastest, and `block_kv` another tile size."""
+    cdef Job job = Job(problem, isa, block_kv)
+    with nogil:
+        run_in_parallel(take_tasks, <void*>job, job.threads)
+        if job.splits > 1:
+            merge_splits(job)
+    return job.finished()
+
+
+cdef int take_tasks(void* job, Seat* seat) except -1 nogil:
+    cdef Scratch scratch = (<Job>job).scratch_for(seat.index)
+    cdef Task task
+    while keep_going(seat) and (<Job>job).next_task(&task):
+        attend(<Job>job, &task, &scratch, seat)
+    return 0
+
+
+cdef int attend(Job job, const Task* task, Scratch* scratch, Seat* seat) except -1 nogil:
+    cdef const char* k_rows[2 * MAX_BLOCK_KV]
+    cdef const char* v_rows[2 * MAX_BLOCK_KV]
+    cdef Tile k, v
+    cdef int p
+    for p in range(task.panels):
+        start_panel(job, task, p, scratch)
+
+    # Tiles outside `keys` are never read. They end on multiples of block_kv, however rows are
+    # shared out, so the result does not depend on which thread took what.
+    cdef Span keys = overlap(task.keys, keys_for_rows(job, task, task.first_row, task.rows))
+    cdef Span tile = Span(keys.start, keys.start)
+    while tile.stop < keys.stop and keep_going(seat):
+        tile = Span(tile.stop, min(round_up(tile.stop + 1, job.block_kv), keys.stop))
+        k = fetch(job, task, &job.k, job.heads_per_k, job.dim, tile, keys, k_rows, scratch.k)
+        v = fetch(job, task, &job.v, job.heads_per_v, job.v_dim, tile, keys, v_rows, scratch.v)
+        for p in range(task.panels):
+            fold_tile(job, task, p, tile, k, v, scratch)
+
+    for p in range(task.panels):
+        finish_panel(job, task, p, scratch)
+    return 0
+
+
+cdef inline void fold_tile(Job job, const Task* task, int p, Span tile, Tile k, Tile v,
+                           Scratch* scratch) noexcept nogil:
+    """Bring one tile into the running softmax of the task's panel `p`."""
+    cdef Panel* panel = &scratch.panels[p]
+    cdef Py_ssize_t first_row = task.first_row + p * job.width
+    cdef Span seen = overlap(tile, keys_for_rows(job, task, first_row, panel.rows))
+    cdef int count = seen.stop - seen.start
+    cdef bint dense = job.bias.data or job.mask.data
+    if count == 0 or (dense and not load_bias(job, task, first_row, panel.rows, seen, scratch.bias)):
+        return
+    trim(&k, seen.start - tile.start, count)
+    trim(&v, seen.start - tile.start, count)
+
+    job.products.scores(panel, &k, scratch.scores)
+    if job.softcap:
+        job.kernels.cap(panel, job.softcap, count, scratch.scores)
+    if dense:
+        job.products.add_bias(panel, scratch.bias, count, scratch.scores)
+
+    # The band's two diagonals, counted from this first query and first key.
+    cdef Band band = job.bands[task.batch]
+    cdef Py_ssize_t origin = seen.start - first_row // job.group
+    cdef int lowest = max(band.lowest - origin, -MAX_WIDTH)
+    cdef int highest = min(band.highest - origin, count)
+    cdef int last_query = (first_row % job.group + panel.rows - 1) // job.group
+    if lowest > -last_query or highest < count - 1:
+        job.kernels.hide(panel, lowest, highest, count, scratch.scores)
+
+    job.kernels.softmax(panel, count, scratch.scores)
+    job.products.accumulate(panel, &v, scratch.scores)
+
+
+# Reading the operands.
+
+
+cdef struct Row:
+    Py_ssize_t head, query
+
+
+cdef inline Row locate(Job job, const Task* task, Py_ssize_t row) noexcept nogil:
+    return Row(task.first_head + row % job.group, row // job.group)
+
+
+cdef inline void advance(Job job, const Task* task, Row* row) noexcept nogil:
+    row.head += 1
+    if row.head == task.first_head + job.group:
+        row.head, row.query = task.first_head, row.query + 1
+
+
+cdef inline Span keys_for_rows(Job job, const Task* task, Py_ssize_t first,
+                               Py_ssize_t count) noexcept nogil:
+    return keys_for(job.bands[task.batch], first // job.group, (first + count - 1) // job.group)
+
+
+cdef inline void trim(Tile* tile, Py_ssize_t skipped, int count) noexcept nogil:
+    tile.rows += skipped
+    tile.ahead += skipped
+    tile.count = count
+
+
+cdef Tile fetch(Job job, const Task* task, const Tensor* cache, Py_ssize_t heads_per_own,
+                Py_ssize_t dim, Span tile, Span keys, const char** rows,
+                float* copy) noexcept nogil:
+    """A tile of K or V: in place if the microkernels can read it there, or else as a copy."""
+    cdef Py_ssize_t j, count = tile.stop - tile.start
+    cdef Span listed = overlap(keys, Span(tile.start, tile.stop + count))
+    list_rows(job, cache, task.batch, task.first_head // heads_per_own, listed, rows)
+    for j in range(listed.stop - listed.start, 2 * count):
+        rows[j] = rows[j - count]  # nothing is left to prefetch
+    cdef Tile stored = Tile(rows, rows + count, count, dim, cache.stride[3], cache.format)
+
+    cdef Py_ssize_t padded_dim = round_up(dim, job.kernels.lanes)
+    cdef bint in_place = cache.stride[3] == cache.itemsize
+    if job.decodes:
+        in_place &= dim == padded_dim
+    else:  # rows that lie far apart evict one another, which costs more than a copy if reused
+        in_place &= cache.format == F32 and not job.page_table.data
+        in_place &= cache.stride[2] == dim * cache.itemsize
+    if in_place:
+        return stored
+
+    job.kernels.widen(&stored, copy)
+    for j in range(count):
+        rows[j] = <const char*>(copy + j * padded_dim)
+    return Tile(rows, rows, count, padded_dim if job.decodes else dim, sizeof(float), F32)
+
+
+cdef inline void list_rows(Job job, const Tensor* cache, Py_ssize_t batch, Py_ssize_t head,
+                           Span keys, const char** rows) noexcept nogil:
+    """The address of each key's row. A contiguous cache is one page for each batch."""
+    cdef Py_ssize_t j, run, page = batch, slot, stride = cache.stride[2]
+    cdef const char* first
+    while keys.start < keys.stop:
+        slot = keys.start % job.page_size
+        if job.page_table.data:
+            page = (<int64_t*>address(&job.page_table, batch, keys.start // job.page_size, 0))[0]
+        first, run = address(cache, page, head, slot), min(job.page_size - slot, keys.stop - keys.start)
+        for j in range(run):
+            rows[j] = first + j * stride
+        rows += run
+        keys.start += run
+
+
+cdef Tile panel_rows(Job job, const Task* task, const Tensor* tensor, Py_ssize_t first_row,
+                     int count, Span columns, const char** rows) noexcept nogil:
+    """A panel's rows of Q, the bias or the mask. The columns that follow are prefetched."""
+    cdef Py_ssize_t r, step = tensor.stride[3], dim = columns.stop - columns.start
+    cdef Row row = locate(job, task, first_row)
+    for r in range(count):
+        rows[r] = address(tensor, task.batch, row.head, row.query) + columns.start * step
+        rows[count + r] = rows[r] + dim * step
+        advance(job, task, &row)
+    return Tile(rows, rows + count, count, dim, step, tensor.format)
+
+
+cdef bint load_bias(Job job, const Task* task, Py_ssize_t first_row, int count, Span keys,
+                    float* merged) noexcept nogil:
+    """The dense bias and mask as one bias. False if they hide the whole tile from this panel."""
+    cdef const char* bias_rows[2 * MAX_WIDTH]
+    cdef const char* mask_rows[2 * MAX_WIDTH]
+    cdef Tile bias, mask
+    if job.bias.data:
+        bias = panel_rows(job, task, &job.bias, first_row, count, keys, bias_rows)
+    if job.mask.data:
+        mask = panel_rows(job, task, &job.mask, first_row, count, keys, mask_rows)
+    return job.kernels.load_bias(&bias if job.bias.data else NULL, &mask if job.mask.data else NULL,
+                                 count, keys.stop - keys.start, merged)
+
+
+# The two ends of a panel's life.
+
+
+cdef void start_panel(Job job, const Task* task, int p, Scratch* scratch) noexcept nogil:
+    cdef Panel* panel = &scratch.panels[p]
+    cdef Py_ssize_t first_row = task.first_row + p * job.width
+    panel.rows = min(job.width, job.rows - first_row)
+    panel.width = job.width if job.decodes else round_up(panel.rows, job.kernels.lanes)
+    panel.q = scratch.q + p * job.width * job.padded_dim
+    panel.acc = scratch.acc + p * job.width * job.padded_v_dim
+    memset(panel.acc, 0, panel.width * job.padded_v_dim * sizeof(float))
+
+    cdef const char* q_rows[2 * MAX_WIDTH]
+    cdef Tile q = panel_rows(job, task, &job.q, first_row, panel.rows, Span(0, job.dim), q_rows)
+    job.products.pack(panel, &q, scratch.spare)
+
+    cdef Row row = locate(job, task, first_row)
+    cdef Py_ssize_t lane, first_query = row.query
+    for lane in range(panel.width):  # the lanes past the last row are computed, and never stored
+        panel.scale[lane] = job.score_scale(task.batch, row.head)
+        # A sink is a key that comes first and has no value.
+        panel.row_max[lane] = job.sink(row.head) if task.split == 0 else -INFINITY
+        panel.row_sum[lane] = panel.row_max[lane] > -INFINITY
+        panel.diagonal[lane] = first_query - row.query
+        advance(job, task, &row)
+    for lane in range(panel.width, job.kernels.lanes):  # a decode panel's rows, for the next key
+        panel.scale[lane] = panel.scale[lane - panel.width]
+        panel.row_max[lane] = panel.row_max[lane - panel.width]
+        panel.row_sum[lane] = panel.row_sum[lane - panel.width]
+        panel.diagonal[lane] = panel.diagonal[lane - panel.width] + 1
+
+
+cdef void finish_panel(Job job, const Task* task, int p, Scratch* scratch) noexcept nogil:
+    cdef const Panel* panel = &scratch.panels[p]
+    cdef const float* acc = job.products.unpack(panel, job.v_dim, scratch.spare)
+    cdef Row row = locate(job, task, task.first_row + p * job.width)
+    cdef float* partial
+    cdef int r
+    for r in range(panel.rows):
+        if job.splits == 1:
+            store_row(job, task.batch, row, panel.row_max[r], panel.row_sum[r], acc)
+        else:
+            partial = job.partial(task.batch, row.head, row.query, task.split)
+            partial[0], partial[1] = panel.row_max[r], panel.row_sum[r]
+            memcpy(partial + 2, acc, job.padded_v_dim * sizeof(float))
+        acc += job.padded_v_dim
+        advance(job, task, &row)
+
+
+cdef void merge_splits(Job job) noexcept nogil:
+    cdef Py_ssize_t batch, head, query
+    for batch in range(job.batch):
+        for head in range(job.heads):
+            for query in range(job.queries):
+                merge_row(job, batch, Row(head, query))
+
+
+cdef void merge_row(Job job, Py_ssize_t batch, Row row) noexcept nogil:
+    """The online softmax once more, with each part of the keys as a tile."""
+    cdef float* merged = job.partial(batch, row.head, row.query, 0)
+    cdef const float* part
+    cdef float new_max, shift, correction, weight
+    cdef Py_ssize_t split, i
+    for split in range(1, job.splits):
+        part = job.partial(batch, row.head, row.query, split)
+        new_max = max(merged[0], part[0])
+        shift = 0 if new_max == -INFINITY else new_max
+        correction, weight = expf(merged[0] - shift), expf(part[0] - shift)
+        merged[0] = new_max
+        for i in range(1, 2 + job.v_dim):  # row_sum and acc alike
+            merged[i] = merged[i] * correction + part[i] * weight
+    store_row(job, batch, row, merged[0], merged[1], merged + 2)
+
+
+cdef inline void store_row(Job job, Py_ssize_t batch, Row row, float row_max, float row_sum,
+                           const float* acc) noexcept nogil:
+    cdef float factor = job.value_scale(batch, row.head) / row_sum if row_sum else 0
+    job.kernels.store_row(acc, job.v_dim, factor, job.out.format,
+                          address(&job.out, batch, row.head, row.query))
+    (<float*>address(&job.lse, batch, row.head, row.query))[0] = row_max + logf(row_sum)
+    (<float*>address(&job.row_max, batch, row.head, row.query))[0] = row_max
