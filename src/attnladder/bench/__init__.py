@@ -1,0 +1,1 @@
+"""`attnladder bench`: the rung `cpu` against its peers and against the machine."""
