@@ -1,0 +1,1 @@
+"""MLIR: `syntax` reads it into `ssa`, `passes` rewrite it, and `interpreter` runs it."""

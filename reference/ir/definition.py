@@ -1,0 +1,100 @@
+"""`OpDefinition`: all that is known about one op. A dialect is a table of these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from attnladder.reference.ir.ssa import Op, Value
+from attnladder.reference.ir.syntax import forms
+from attnladder.reference.ir.types import fits, shape_text
+
+if TYPE_CHECKING:
+    from attnladder.reference.ir.syntax.parser import Parser
+
+ANY_NUMBER = range(1 << 16)
+
+
+class Role(Enum):
+    """What an op does, in words that no dialect owns. Passes match roles, not names."""
+
+    OTHER = auto()
+    TERMINATOR = auto()
+    CONSTANT = auto()  # its attribute `value` is a Constant
+    RESHAPE = auto()  # the same elements in the same row-major order
+    TRANSPOSE = auto()  # its attribute `permutation` is NumPy's
+    VIEW = auto()  # any other rearrangement of its first operand
+    CAST = auto()
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    RECIPROCAL = auto()
+    EXP = auto()
+    TANH = auto()
+    GREATER = auto()
+    GREATER_OR_EQUAL = auto()
+    SELECT = auto()  # condition, value if non-zero, value if zero
+    REDUCE_MAX = auto()  # these three have the attribute `axes`, or `axis`
+    REDUCE_SUM = auto()
+    SOFTMAX = auto()
+    MATMUL = auto()
+    ATTENTION = auto()
+
+
+@dataclass(frozen=True)
+class OpDefinition:
+    evaluate: Callable[..., Any]
+    """`(interpreter, op, *operand arrays)`. The interpreter rounds what it returns."""
+    verify: Callable[[Op], None]
+    """Raises ValueError if the types and attributes do not fit together."""
+    operands: int | Container[int]
+    role: Role = Role.OTHER
+    syntax: Callable[[Parser, Op], None] = forms.plain
+    results: int | Container[int] = 1
+    regions: int = 0
+
+    def check(self, op: Op) -> None:
+        counts = (
+            ("operands", self.operands, len(op.operands)),
+            ("results", self.results, len(op.results)),
+            ("regions", self.regions, len(op.regions)),
+        )
+        for what, allowed, found in counts:
+            if found not in ((allowed,) if isinstance(allowed, int) else allowed):
+                needed = f"; it takes {allowed}" if isinstance(allowed, int) else ""
+                raise ValueError(f"it cannot have {found} {what}{needed}")
+        for value in (*op.operands, *op.results):
+            _ = value.type.dtype  # raises for a type that we cannot compute with
+        self.verify(op)
+
+
+def require_shape(op: Op, shape: Sequence[int | None]) -> None:
+    declared = op.result.type.shape
+    if not fits(declared, shape):
+        raise ValueError(
+            f"the result has shape {shape_text(shape)}, but is declared {shape_text(declared)}"
+        )
+
+
+def require_same_element(*values: Value) -> None:
+    first = values[0]
+    for other in values[1:]:
+        if other.type.dtype != first.type.dtype:
+            raise ValueError(
+                f"it mixes {first.type.element} and {other.type.element}; convert one of them"
+            )
+
+
+def require_float(*values: Value) -> None:
+    for value in values:
+        if not value.type.is_float:
+            raise ValueError(f"it works on floats, not on {value.type.element}")
+
+
+def require_integer(*values: Value) -> None:
+    for value in values:
+        if value.type.is_float:
+            raise ValueError(f"it needs an integer where it has {value.type.element}")

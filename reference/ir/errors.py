@@ -1,0 +1,25 @@
+"""Places in the source text, and the error that names one."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    column: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+class IRError(ValueError):
+    """IR that cannot be read or run. `line` and `column` count from 1."""
+
+    def __init__(self, location: Location, reason: str) -> None:
+        super().__init__(location, reason)
+        self.file, self.line, self.column = location.file, location.line, location.column
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}: {self.reason}"

@@ -1,0 +1,146 @@
+"""A function's arguments: checking the ones given, and drawing random ones."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from attnladder.reference.formats import F32, F64, FORMATS, Array
+from attnladder.reference.ir import numerics
+from attnladder.reference.ir.definition import Role
+from attnladder.reference.ir.dialects import role_of
+from attnladder.reference.ir.ssa import Function
+from attnladder.reference.ir.types import Type, fits, shape_text
+from attnladder.reference.memory import require_memory
+
+Dims: TypeAlias = int | Sequence[int] | Mapping[str, int | Sequence[int]] | None
+DEFAULT_SIZE = 20
+
+
+def bind(function: Function, given: Sequence[Any]) -> list[Array]:
+    """Logical arrays of the declared types. One that is so already is not copied."""
+    declared = [argument.type for argument in function.body.arguments]
+    if len(given) != len(declared):
+        raise TypeError(
+            f"@{function.name} takes {len(declared)} arguments but got {len(given)}: "
+            f"({', '.join(map(str, declared))})"
+        )
+    return [
+        _shaped(f"arg{index}", _converted(f"arg{index}", np.asarray(value), type), type)
+        for index, (value, type) in enumerate(zip(given, declared, strict=True))
+    ]
+
+
+def _converted(name: str, array: Array, type: Type) -> Array:
+    if array.dtype == type.dtype:
+        return array
+    if array.dtype.kind not in "biuf" and array.dtype not in FORMATS:
+        hint = "; save bf16 and FP8 as float32" if array.dtype.kind == "V" else ""
+        raise TypeError(f"{name} has dtype {array.dtype}, which does not hold real numbers{hint}")
+    with np.errstate(all="ignore"):
+        converted = numerics.cast(array, type.dtype)
+        before = numerics.stored(array)
+        after = converted[tuple(map(slice, before.shape))]
+        if type.is_float:  # rounding is what a cast is for, but overflow is not
+            changed = ~np.isfinite(after) & ~np.isnan(before) & (after != before)
+        else:
+            changed = after != before
+    if changed.any():
+        raise ValueError(f"{name} holds {before[changed][0]}, which does not fit {type.element}")
+    return converted
+
+
+def _shaped(name: str, array: Array, type: Type) -> Array:
+    if fits(type.shape, array.shape):
+        return array
+    if array.size == 1 and set(type.shape) <= {1}:  # a length, given as a plain number
+        return array.reshape(type.static_shape)
+    flat = ""
+    if type.strides is not None and None not in type.shape:
+        if array.ndim == 1 and array.size >= _buffer_size(type):
+            return _in_buffer(np.ascontiguousarray(array), type)
+        flat = f", or a flat buffer of at least {_buffer_size(type)} elements"
+    raise ValueError(
+        f"{name} has shape {shape_text(array.shape)}, but must be {shape_text(type.shape)}{flat}"
+    )
+
+
+def _buffer_size(type: Type) -> int:
+    shape = type.static_shape
+    reach = sum((size - 1) * stride for size, stride in zip(shape, type.strides or (), strict=True))
+    return reach + 1 if math.prod(shape) else 0
+
+
+def _in_buffer(buffer: Array, type: Type) -> Array:
+    strides = [stride * buffer.itemsize for stride in type.strides or ()]
+    return numerics.strided(buffer, type.static_shape, strides)
+
+
+def random_arguments(function: Function, seed: int, dims: Dims) -> list[Array]:
+    rng = np.random.default_rng(seed)
+    types = [argument.type for argument in function.body.arguments]
+    shapes = _shapes(types, dims)
+    # A strided argument is drawn as its buffer, so that a stride of 0 really repeats.
+    strided = [type.strides is not None and None not in type.shape for type in types]
+    drawn = [
+        (_buffer_size(type),) if is_strided else shape
+        for type, shape, is_strided in zip(types, shapes, strided, strict=True)
+    ]
+    for index, shape in enumerate(drawn):
+        require_memory(f"arg{index}", shape, numerics.LIVE_COPIES * F32.itemsize)
+    require_memory("the sum of the arguments", [sum(map(math.prod, drawn))], F64.itemsize)
+    longest_past = _longest_past(function)
+    arrays = [_draw(rng, *each, longest_past) for each in zip(types, drawn, strict=True)]
+    return [
+        _in_buffer(array, type) if is_strided else array
+        for array, type, is_strided in zip(arrays, types, strided, strict=True)
+    ]
+
+
+def _longest_past(function: Function) -> int:
+    """The count of cached tokens at which the queries just fill the smallest cache."""
+    scores = [
+        op.operands[0].type.static_shape
+        for op in function.body.ops[:-1]
+        if role_of(op.result) in (Role.SOFTMAX, Role.REDUCE_MAX)
+    ]
+    return min((max(shape[-1] - shape[-2], 0) for shape in scores if len(shape) > 1), default=4)
+
+
+def _draw(rng: np.random.Generator, type: Type, shape: tuple[int, ...], longest_past: int) -> Array:
+    values: Any
+    if type.is_float and set(type.shape) <= {1}:  # one number is a scale
+        values = rng.uniform(0.05, 0.25, shape)
+    elif type.is_float:
+        values = rng.standard_normal(shape, np.float32)
+    elif type.dtype.itemsize == 1:  # a mask
+        values = rng.random(shape, np.float32) < 0.6
+    else:  # a length
+        values = rng.integers(longest_past // 2, longest_past + 1, shape)
+    return np.asarray(values).astype(type.dtype, copy=False)
+
+
+def _shapes(types: Sequence[Type], dims: Dims) -> list[tuple[int, ...]]:
+    counts = {f"arg{index}": type.shape.count(None) for index, type in enumerate(types)}
+    if isinstance(dims, Mapping):
+        if unknown := set(dims) - set(counts):
+            raise ValueError(
+                f"dims names {min(map(str, unknown))}; the arguments are {list(counts)}"
+            )
+        sizes = [size for name, n in counts.items() for size in _sizes(dims.get(name), n, name)]
+    else:
+        sizes = _sizes(dims, sum(counts.values()), "the function")
+    dynamic = iter(sizes)
+    return [tuple(next(dynamic) if size is None else size for size in type.shape) for type in types]
+
+
+def _sizes(given: Any, count: int, owner: str) -> list[int]:
+    given = DEFAULT_SIZE if given is None else given
+    sizes = list(map(operator.index, given if np.ndim(given) else [given] * count))
+    if len(sizes) != count:
+        raise ValueError(f"dims gives {len(sizes)} sizes, but {owner} has {count} dynamic ones")
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"dims holds {min(sizes)}; a size cannot be negative")
+    return sizes

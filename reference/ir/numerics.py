@@ -1,0 +1,95 @@
+"""The NumPy steps that dialects share. Every large allocation of the interpreter is made here.
+
+A broadcast is a view with stride 0, and these functions keep it one: they work on the stored
+elements and broadcast the answer.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.formats import Array, DType
+from attnladder.reference.memory import require_memory
+
+LIVE_COPIES = 4  # an op's operands and temporaries are in memory beside its result
+
+
+def stored(array: Array) -> Array:
+    """`array` with each broadcast axis cut to length 1."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def strided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """A read-only view with these strides in bytes. The caller keeps it within `array`."""
+    bits = array.view(f"u{array.itemsize}")  # as_strided cannot describe ml_dtypes' formats
+    return np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=False).view(array.dtype)
+
+
+def make_room(shape: Sequence[int], dtype: DType) -> None:
+    require_memory("a tensor", shape, LIVE_COPIES * dtype.itemsize)
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    if array.dtype == dtype:
+        return array
+    compact = stored(array)
+    make_room(compact.shape, dtype)
+    return _expanded(compact.astype(dtype), array.shape)
+
+
+def elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
+    compact = [stored(array) for array in arrays]
+    make_room(np.broadcast_shapes(*(array.shape for array in compact)), arrays[-1].dtype)
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    return _expanded(np.asarray(function(*compact)), shape)
+
+
+def _expanded(array: Array, shape: tuple[int, ...]) -> Array:
+    return array if array.shape == shape else np.broadcast_to(array, shape)
+
+
+def reshape_view(array: Array, shape: Sequence[int]) -> Array | None:
+    """The reshaped array if that takes no copy."""
+    try:
+        return array.reshape(shape, copy=False)
+    except ValueError:
+        return None
+
+
+def reshape(array: Array, shape: Sequence[int]) -> Array:
+    view = reshape_view(array, shape)
+    if view is not None:
+        return view
+    make_room(shape, array.dtype)
+    return array.reshape(shape)
+
+
+def contiguous(array: Array) -> Array:
+    if not array.flags.c_contiguous:
+        make_room(array.shape, array.dtype)
+    return np.asarray(array, order="C")
+
+
+def matmul(a: Array, b: Array) -> Array:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    make_room((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+    # BLAS wants a unit stride in each matrix, and NumPy is many times slower without it.
+    a, b = (x if x.itemsize in x.strides[-2:] else contiguous(x) for x in (a, b))
+    product: Array = a @ b
+    return product
+
+
+def reduce(function: np.ufunc, array: Array, axes: Sequence[int]) -> Array:
+    """Reduce over `axes`, and keep them with length 1."""
+    empty: Any = {"initial": -np.inf} if function is np.maximum and not array.size else {}
+    # NumPy sums pairwise only along contiguous memory, and a running sum drifts.
+    return np.asarray(function.reduce(contiguous(array), tuple(axes), keepdims=True, **empty))
+
+
+def softmax(scores: Array, axis: int, rounded: Callable[[Array], Array]) -> Array:
+    """The softmax as compilers lower it, `rounded` after each step. A row of -inf gives NaN."""
+    shifted = rounded(elementwise(np.subtract, scores, reduce(np.maximum, scores, [axis])))
+    weights = rounded(elementwise(np.exp, shifted))
+    inverse = rounded(1 / rounded(reduce(np.add, weights, [axis])))
+    return elementwise(np.multiply, weights, inverse)

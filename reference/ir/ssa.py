@@ -1,0 +1,114 @@
+"""The SSA form: a function is a block of operations, and each value is defined exactly once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from attnladder.reference.ir.attributes import Constant
+from attnladder.reference.ir.errors import IRError, Location
+from attnladder.reference.ir.types import Type
+
+
+@dataclass(eq=False)
+class Value:
+    type: Type
+    name: str = "%new"
+    producer: "Op | None" = field(default=None, repr=False)  # None for a block's argument
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    location: Location
+    operands: list[Value] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    regions: list["Block"] = field(default_factory=list)  # structured IR has one block a region
+    results: list[Value] = field(default_factory=list)
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    def add_result(self, type: Type) -> Value:
+        self.results.append(Value(type, producer=self))
+        return self.results[-1]
+
+    def error(self, reason: str) -> IRError:
+        return IRError(self.location, f"{self.name}: {reason}")
+
+    def attribute(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise ValueError(f"the attribute `{name}` is missing")
+        return self.attributes[name]
+
+    def integer(self, name: str) -> int:
+        return _integer(name, self.attribute(name))
+
+    def integers(self, name: str) -> list[int]:
+        return integer_list(name, self.attribute(name))
+
+    def values_read(self) -> Iterator[Value]:
+        """The operands, and those of the ops in its regions, which may reach outside."""
+        yield from self.operands
+        for region in self.regions:
+            for op in region.ops:
+                yield from op.values_read()
+
+
+@dataclass(eq=False)
+class Block:
+    arguments: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)  # the last one returns or yields
+
+    @property
+    def yielded(self) -> list[Value]:
+        return self.ops[-1].operands
+
+
+@dataclass(eq=False)
+class Function:
+    name: str
+    location: Location
+    body: Block
+    # An op that we do not know spoils only the function that holds it.
+    unreadable: IRError | None = None
+
+
+def integer_list(name: str, attribute: Any) -> list[int]:
+    if not isinstance(attribute, list):
+        raise ValueError(f"`{name}` must be a list of integers")
+    return [_integer(name, item) for item in attribute]
+
+
+def _integer(name: str, attribute: Any) -> int:
+    if isinstance(attribute, Constant) and not attribute.type.is_tensor:
+        attribute = attribute.data.item()
+    if type(attribute) is not int:
+        raise ValueError(f"`{name}` must hold integers")
+    return attribute
+
+
+def clone(block: Block, copies: dict[Any, Any]) -> Block:
+    """A copy that shares no op or value with `block`. `copies` learns what became of each."""
+    copy = Block([Value(argument.type, argument.name) for argument in block.arguments])
+    copies.update(zip(block.arguments, copy.arguments, strict=True))
+    for op in block.ops:
+        operands = [copies[value] for value in op.operands]
+        regions = [clone(region, copies) for region in op.regions]
+        copies[op] = new = Op(op.name, op.location, operands, dict(op.attributes), regions)
+        for value in op.results:
+            copies[value] = new.add_result(value.type)
+            copies[value].name = value.name
+        copy.ops.append(new)
+    return copy
+
+
+def remove_unused(block: Block) -> None:
+    """Drop each op whose results nothing reads. No op has any other effect."""
+    needed = set(block.yielded)
+    kept = [block.ops[-1]]
+    for op in reversed(block.ops[:-1]):
+        if needed.intersection(op.results):
+            needed.update(op.values_read())
+            kept.append(op)
+    block.ops = kept[::-1]

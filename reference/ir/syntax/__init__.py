@@ -1,0 +1,1 @@
+"""From text to `ssa`: tokens, then types and attributes, then operations."""

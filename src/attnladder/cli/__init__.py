@@ -1,0 +1,42 @@
+"""The command line. Exit status: 0 fine, 1 a check failed, 2 bad input."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from attnladder.bench.command import bench
+from attnladder.cli.climb import climb
+from attnladder.cli.run import run
+from attnladder.cli.rungs import rungs
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (climb, run, bench, rungs):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("attnladder"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Attention from compiler IR down to GPU lanes, each rung checked against the one below."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="attnladder")
+    except (ValueError, TypeError, OSError, MemoryError) as error:
+        print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
+        sys.exit(2)

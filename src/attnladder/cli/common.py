@@ -1,0 +1,93 @@
+"""The options and the output that several commands share."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from attnladder.program import Program, from_bytes, load
+from attnladder.reference.files import load_arrays
+from attnladder.reference.formats import Array
+from attnladder.reference.ir.reader import MAX_CHARACTERS
+
+File = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE",
+        help="An MLIR file, - for standard input, or an example: prefix_cache, fp8_cache, prefill.",
+    ),
+]
+Func = Annotated[
+    str | None, typer.Option(help="The function to run. Default: the first with attention.")
+]
+Inputs = Annotated[
+    Path | None, typer.Option(help="An .npz that holds arg0, arg1, ... Default: random inputs.")
+]
+Seed = Annotated[int, typer.Option(min=0, help="The seed of the random inputs.")]
+Dims = Annotated[
+    str | None,
+    typer.Option(help="Random inputs' dynamic sizes: one for all, or one for each ?, as in 8,64."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def open_program(file: str, func: str | None) -> Program:
+    if file == "-":
+        return from_bytes(sys.stdin.buffer.read(MAX_CHARACTERS + 1), "<stdin>", func)
+    return load(file, func=func)
+
+
+def arguments_for(
+    program: Program, inputs: Path | None, seed: int, dims: str | None
+) -> Sequence[Array]:
+    if inputs is None:
+        return program.random_inputs(seed, _sizes(dims))
+    if dims is not None:
+        raise ValueError("--dims sizes random inputs, so it cannot go with --inputs")
+    arrays = load_arrays(inputs)
+    names = [f"arg{index}" for index in range(len(program.function.body.arguments))]
+    if set(names) != {name for name in arrays if re.fullmatch(r"arg\d+", name)}:
+        raise ValueError(
+            f"@{program.name} takes {', '.join(names) or 'no arguments'}, "
+            f"but {inputs} holds {', '.join(arrays) or 'no arrays'}"
+        )
+    return [arrays[name] for name in names]
+
+
+def _sizes(dims: str | None) -> int | list[int] | None:
+    if dims is None:
+        return None
+    try:
+        sizes = [int(size) for size in dims.split(",")]
+    except ValueError:
+        raise ValueError(f"--dims is {dims!r}; give sizes such as 64, or 8,64") from None
+    return sizes[0] if len(sizes) == 1 else sizes
+
+
+def print_json(report: Any) -> None:
+    print(json.dumps(_without_nan(report), indent=2))
+
+
+def _without_nan(item: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(item, dict):
+        return {key: _without_nan(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(_without_nan, item))
+    return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def print_table(columns: Sequence[str | Column], rows: Iterable[Sequence[str | Text]]) -> None:
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    # Wide enough for any table: a narrow terminal may wrap a line, but no figure is cut off.
+    Console(width=200, markup=False, emoji=False, highlight=False).print(table)

@@ -1,0 +1,50 @@
+"""`attnladder run`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnladder.cli import common
+from attnladder.reference.files import save_arrays
+from attnladder.reference.formats import short_name
+from attnladder.reference.ir.types import shape_text
+
+
+def run(
+    file: common.File,
+    rung: Annotated[
+        str, typer.Option(help="auto, interpreter, or one that `rungs` lists.")
+    ] = "auto",
+    inputs: common.Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write out0, out1, ... to this .npz. Default: print them.")
+    ] = None,
+    func: common.Func = None,
+    seed: common.Seed = 0,
+    dims: common.Dims = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """Run a module on one rung."""
+    program = common.open_program(file, func)
+    for source in (inputs, Path(file)):
+        if output and source and output.exists() and source.exists() and output.samefile(source):
+            raise ValueError(f"--output would overwrite the input {source}; name another file")
+    results = program.run(*common.arguments_for(program, inputs, seed, dims), rung=rung)
+    named = {f"out{index}": result for index, result in enumerate(results)}
+    if output:
+        save_arrays(output, named)
+    if rung == "auto" and (reason := program.why_not_lifted()):
+        typer.echo(f"note: not lifted, so it ran in the interpreter: {reason}", err=True)
+
+    if as_json:
+        described = {
+            name: {"shape": result.shape, "dtype": short_name(result.dtype)}
+            for name, result in named.items()
+        }
+        common.print_json({"function": program.name, "rung": rung, "results": described})
+        return
+    for name, result in named.items():
+        print(f"{name}: {shape_text(result.shape)} {short_name(result.dtype)}")
+        if not output:
+            print(result)

@@ -1,0 +1,16 @@
+"""`attnladder rungs`"""
+
+from attnladder.cli import common
+from attnladder.rungs import RUNGS
+
+
+def rungs(as_json: common.AsJson = False) -> None:
+    """List the rungs, and what each runs on here."""
+    rows = [(rung.name, rung.where, rung.below, rung.adds) for rung in RUNGS.values()]
+    rows.insert(1, ("interpreter", "NumPy", "exact", "the IR op by op (programs only)"))
+    if as_json:
+        keys = "rung", "where", "below", "adds"
+        common.print_json([dict(zip(keys, row, strict=True)) for row in rows])
+    else:
+        columns = "rung", "runs on", "checked against", "adds"
+        common.print_table(columns, ([cell or "-" for cell in row] for row in rows))

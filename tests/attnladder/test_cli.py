@@ -1,0 +1,168 @@
+"""The command line, as a user meets it."""
+
+import dataclasses
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import attnladder as al
+from attnladder.cli import main
+from attnladder.reference import files
+from attnladder.reference.ir.dialects import fused
+from attnladder.reference.ir.reader import examples
+from attnladder.rungs import RUNGS
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["attnladder", *words])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code or 0, *capsys.readouterr()
+
+    return call
+
+
+def save_inputs(**changes):
+    arrays = {f"arg{i}": x for i, x in enumerate(al.load("prefix_cache").random_inputs())} | changes
+    np.savez("in.npz", **arrays)
+    return arrays.values()
+
+
+def verdicts(out):
+    return {row["rung"]: row["verdict"] for row in json.loads(out)["rungs"]}
+
+
+def test_climb_prints_what_it_found_and_a_row_a_rung(cli):
+    status, out, _ = cli("climb", "prefix_cache")
+    assert status == 0
+    for fact in "Q 8, K 2, V 2", "6 queries, 24 keys", "V f16 -> f16", "causal, past_len":
+        assert fact in out
+    rows = [line.split() for line in out.splitlines() if " ms " in line]
+    assert [row[0] for row in rows] == ["exact", "interpreter", *list(RUNGS)[1:]]
+    assert {row[-1] for row in rows} == {"ok"}
+
+
+def test_climb_reads_standard_input_and_writes_json(cli):
+    status, out, _ = cli("climb", "-", "--json", "--dims", "3,70,70", stdin=examples()["fp8_cache"])
+    report = json.loads(out)
+    assert (status, report["ok"]) == (0, True)
+    assert {"keys": 70, "k_heads": 2, "k_dtype": "e4m3fn"}.items() <= report["attentions"][
+        0
+    ].items()
+    assert [row["below"] for row in report["rungs"][:4]] == [None, "exact", "interpreter", "online"]
+
+
+@pytest.mark.slow
+def test_the_large_example_climbs(cli):
+    assert set(verdicts(cli("climb", "prefill", "--json")[1]).values()) == {"ok"}
+
+
+def test_a_slightly_wrong_rung_fails(cli, monkeypatch):
+    right = RUNGS["online"]
+
+    def wrong_scale(problem):
+        problem.scale *= 1.004
+        try:
+            return right.run(problem)
+        finally:
+            problem.scale /= 1.004
+
+    monkeypatch.setitem(RUNGS, "online", dataclasses.replace(right, run=wrong_scale))
+    status, out, _ = cli("climb", "prefix_cache")
+    assert status == 1
+    assert "online against float64: attention[" in out
+
+
+def test_a_wrong_lift_fails(cli, monkeypatch):
+    monkeypatch.setattr(fused, "_mask_options", lambda *args: {})
+    status, out, _ = cli("climb", "prefix_cache", "--json")
+    assert (status, verdicts(out)["exact"], verdicts(out)["cpu"]) == (1, "FAIL", "FAIL")
+
+
+def test_empty_rows_are_reported_apart(cli):
+    save_inputs(arg3=[-1])
+    status, out, _ = cli("climb", "prefix_cache", "--inputs", "in.npz")
+    assert status == 0
+    assert "8 of 48 rows see no key" in out
+
+
+@pytest.mark.parametrize(("key", "status", "message"), [(23, 0, "hidden keys"), (0, 1, "hold NaN")])
+def test_nan_in_the_cache(cli, key, status, message):
+    v = np.ones((1, 2, 24, 32))
+    v[0, 0, key] = np.nan
+    save_inputs(arg2=v, arg3=[3])
+    found, out, _ = cli("climb", "prefix_cache", "--inputs", "in.npz")
+    assert found == status
+    assert message in out
+
+
+def test_run_writes_the_results(cli):
+    expected = al.load("prefix_cache").run(*save_inputs(), rung="online")
+    words = "run", "prefix_cache", "--rung", "online", "--inputs", "in.npz", "--output", "out.npz"
+    assert cli(*words) == (0, "out0: 1x8x6x32 f16\n", "")
+    np.testing.assert_array_equal(files.load_arrays("out.npz")["out0"], expected[0], strict=True)
+
+
+def test_a_failed_write_leaves_the_old_file(cli, monkeypatch, tmp_path):
+    def fill_the_disk(path, **arrays):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "out.npz").write_bytes(b"old")
+    monkeypatch.setattr(np, "savez", fill_the_disk)
+    assert cli("run", "prefix_cache", "--output", "out.npz")[0] == 2
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("out.npz", b"old")]
+
+
+def test_bf16_is_saved_as_float32(tmp_path):
+    files.save_arrays(tmp_path / "x", {"x": np.ones(2, "bfloat16"), "y": np.ones(2, "float16")})
+    assert [x.dtype for x in files.load_arrays(tmp_path / "x").values()] == ["float32", "float16"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("climb missing.mlir", "missing.mlir is not a file, nor an example: fp8_cache"),
+        ("climb .", ". is not a file"),
+        ("climb cut.mlir", "cut.mlir:9:"),
+        ("climb -", "<stdin>:1:1: there is no function"),
+        ("climb fp8_cache --dims many", "--dims is 'many'"),
+        ("climb fp8_cache --dims 100000000000", "too large for memory"),
+        ("climb prefix_cache --inputs cut.mlir", "cannot be read as an .npz"),
+        ("climb prefix_cache --inputs pickled.npz", "cannot be read as an .npz"),
+        ("climb prefix_cache --inputs none.npz", "No such file"),
+        ("climb fp8_cache --inputs in.npz", "takes arg0, arg1, arg2, but in.npz holds"),
+        ("run prefix_cache --rung [bold]x", "no rung '[bold]x'"),
+        ("run prefix_cache --output no/out.npz", "does not exist"),
+        ("run prefix_cache --inputs in.npz --output in.npz", "would overwrite"),
+        ("run prefix_cache --func nope", "it has: prefix_cache"),
+    ],
+)
+def test_bad_input_gets_a_message_and_status_2(cli, tmp_path, words, message):
+    save_inputs()
+    np.savez("pickled.npz", arg0=np.array([{}]))
+    (tmp_path / "cut.mlir").write_text(
+        "".join(examples()["prefix_cache"].splitlines(True)[:9])[:-30]
+    )
+    status, out, err = cli(*words.split())
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_rungs_lists_the_ladder(cli):
+    assert {row["rung"] for row in json.loads(cli("rungs", "--json")[1])} == {"interpreter", *RUNGS}
+
+
+def test_importing_loads_no_extra():
+    script = "import sys, attnladder; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "jax", "cupy", "onnx", "matplotlib", "pytest", "typer"} & set(loaded)
