@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+
+from attnladder import foreign
 from attnladder.reference.problem import Problem
 from attnladder.rungs import choose
 
@@ -32,6 +35,8 @@ def attention(
 ) -> Any:
     """Compute `softmax(scale * q @ k.T) @ v` for every batch and head.
 
+    The arrays may be NumPy's, PyTorch's, JAX's or CuPy's, and the result is of q's kind.
+
     Args:
         q: (B, H, M, D), with any strides, in f64, f32, f16, bf16 or FP8.
         k: (B, Hk, N, D). `Hk` divides `H`, and head `h` reads K head `h // (H // Hk)`.
@@ -61,6 +66,15 @@ def attention(
         `out`, (B, H, M, Dv), or `(out, lse)`. A row that sees no key has out 0, and as its lse
         its sink or `-inf`.
     """
+    template = q
+    is_foreign = not type(q) is type(k) is type(v) is np.ndarray
+    if is_foreign:
+        q, k, v, mask, bias, sinks, scale = foreign.operands(
+            q=q, k=k, v=v, mask=mask, bias=bias, sinks=sinks, scale=scale
+        ).values()
+        past_len, kv_len, page_table, q_descale, k_descale, v_descale = map(
+            foreign.to_numpy, (past_len, kv_len, page_table, q_descale, k_descale, v_descale)
+        )
     problem = Problem(
         q,
         k,
@@ -84,4 +98,7 @@ def attention(
     )
     result = choose(rung, problem).run(problem)
     out = result.out if layout == "bhsd" else result.out.swapaxes(1, 2)
+    if is_foreign:
+        out = foreign.like(template, out)
+        return (out, foreign.like(template, result.lse)) if return_lse else out
     return (out, result.lse) if return_lse else out

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from attnladder import foreign
 from attnladder.reference import arguments
 from attnladder.reference.bound import expect
 from attnladder.reference.compare import compare
@@ -24,6 +25,7 @@ def assert_attention_close(
     """Raise AssertionError unless rounding alone explains how `out` differs from exact attention.
 
     Every element has its own bound, derived from the inputs and from `precision`. NaN fails.
+    The arrays may be NumPy's, PyTorch's, JAX's or CuPy's.
 
     Args:
         out: The result to judge, in the layout of q.
@@ -38,6 +40,8 @@ def assert_attention_close(
     __tracebackhide__ = True  # pytest then points at the caller
     for about_running in ("return_lse", "rung"):  # so that one dict can serve both calls
         options.pop(about_running, None)
+    out, q, k, v, lse = map(foreign.to_numpy, (out, q, k, v, lse))
+    options = {name: foreign.to_numpy(value) for name, value in options.items()}
     problem = Problem(q, k, v, **options)
     out = arguments.float_array("out", out)
     precision = as_precision(precision, problem.q.dtype, problem.v.dtype)

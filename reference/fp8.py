@@ -1,0 +1,76 @@
+"""Getting tensors into FP8: scales, saturation, and a rotation that spreads outliers.
+
+The other half of FP8 attention, the scaling of P, is `Precision.probs_scale`.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference import arguments
+from attnladder.reference.formats import F32, F64, FORMATS, FP8, Array, float_dtype, short_name
+
+
+def quantize(
+    x: Any, dtype: Any = "e4m3fn", *, per: str = "tensor", descale: Any = None, layout: str = "bhsd"
+) -> tuple[Array, Array]:
+    """`(stored, descale)`, such that `stored * descale` is near `x`."""
+    dtype, x = float_dtype(dtype), arguments.float_array("x", x).astype(F64)
+    if dtype not in FP8:
+        raise ValueError(
+            f"dtype is {short_name(dtype)}; choose from {', '.join(map(short_name, FP8))}"
+        )
+    if per not in ("tensor", "head"):
+        raise ValueError(f"per is {per!r}; it must be 'tensor' or 'head'")
+    largest = FORMATS[dtype].largest
+    if descale is None:
+        size = np.where(np.isfinite(x), np.abs(x), 0)
+        peak = (
+            size.max(initial=0)
+            if per == "tensor"
+            else _by_head(size, layout).max((2, 3), initial=0)
+        )
+        limits = FORMATS[F32].underflow, FORMATS[F32].largest
+        descale = np.where(peak > 0, np.clip(peak / largest, *limits), 1)
+    descale = np.asarray(descale, F32)
+    if not (descale > 0).all():
+        raise ValueError("descale must be positive")
+    # A plain cast does not saturate: it turns 500 into NaN in e4m3fn.
+    scaled = (x / _beside(x, descale, layout)).clip(-largest, largest)
+    return np.asarray(scaled).astype(dtype), descale
+
+
+def dequantize(stored: Any, descale: Any = 1.0, *, layout: str = "bhsd") -> Array:
+    """`stored * descale`, in f32."""
+    stored = arguments.float_array("stored", stored)
+    return np.asarray(stored.astype(F32) * _beside(stored, np.asarray(descale, F32), layout))
+
+
+def hadamard_rotate(x: Any, *, seed: int = 0) -> Array:
+    """Random signs, then a Hadamard transform of the last axis. f32, or f64 if `x` is."""
+    x = arguments.float_array("x", x)
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ValueError(f"x has shape {x.shape}; its last axis must be of even size")
+    dim, working = x.shape[-1], F64 if x.dtype == F64 else F32
+    rotated = x.astype(working) * np.random.default_rng(seed).choice([-1, 1], dim).astype(working)
+    block = dim & -dim or 1  # the largest power of two that divides it: 96 is three blocks of 32
+    for level in range(block.bit_length() - 1):
+        pairs = rotated.reshape(-1, 2, 1 << level)
+        rotated = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1)
+    return np.asarray(rotated.reshape(x.shape) / math.sqrt(block))
+
+
+def _by_head(x: Array, layout: str) -> Array:
+    if layout not in ("bhsd", "bshd"):
+        raise ValueError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
+    return arguments.operand("a tensor with a scale per head", x, layout)
+
+
+def _beside(x: Array, descale: Array, layout: str) -> Array:
+    """A scalar or (batch, heads) descale, shaped to multiply `x`."""
+    batch, heads = _by_head(x, layout).shape[:2] if descale.ndim else (1, 1)
+    arguments.descale_view("descale", descale, batch, heads)  # the rules of `attention`
+    return (
+        np.expand_dims(descale, (2, 3) if layout == "bhsd" else (1, 3)) if descale.ndim else descale
+    )

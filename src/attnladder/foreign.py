@@ -1,0 +1,114 @@
+"""PyTorch, JAX and CuPy arrays as NumPy arrays, and back.
+
+On the host they share their memory. From a device they are copied. No library is imported until one
+of its arrays is met or asked for.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.formats import BF16, FP8, Array, DType
+
+_ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
+# PyTorch passes only NumPy's own dtypes, so the others travel as integers of the same width.
+_CARRIERS: dict[DType, str] = {BF16: "int16", **dict.fromkeys(FP8, "uint8")}
+_CARRIED = {f"torch.{dtype.name}": dtype for dtype in _CARRIERS}
+
+
+def library_of(value: Any) -> str:
+    """The library of a foreign array, or "numpy" for anything else."""
+    if value is not None:
+        for library, array_type in _ARRAY_TYPES.items():
+            if isinstance(value, getattr(sys.modules.get(library), array_type, ())):
+                return library
+    return "numpy"
+
+
+def to_numpy(value: Any) -> Any:
+    """A foreign array as NumPy's. Anything else is left as it is."""
+    match library_of(value):
+        case "torch":
+            dtype = _CARRIED.get(str(value.dtype))
+            if dtype is None:
+                return value.numpy(force=True)
+            carrier = getattr(sys.modules["torch"], _CARRIERS[dtype])
+            return value.detach().view(carrier).numpy(force=True).view(dtype)
+        case "jax":
+            return np.asarray(value)
+        case "cupy":
+            return value.get()
+    return value
+
+
+def operands(**values: Any) -> dict[str, Any]:
+    """The inputs of a computation in NumPy, which no gradient or trace can follow."""
+    for name, value in values.items():
+        library = library_of(value)
+        if library == "torch" and value.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, and attnladder computes no gradients; "
+                "detach it, or call under torch.no_grad()"
+            )
+        if library == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
+            raise TypeError(
+                f"{name} is being traced by jax.jit, grad or vmap, and attnladder needs its "
+                "values; it computes no gradients"
+            )
+        if library != "numpy":
+            values[name] = to_numpy(value)
+    return values
+
+
+def like(template: Any, array: Array) -> Any:
+    """`array` in the library, and on the device, of `template`."""
+    match library_of(template):
+        case "torch":
+            return _to_torch(array, template.device)
+        case "jax":
+            device = min(template.devices(), key=lambda device: device.id)
+            return sys.modules["jax"].device_put(array, device)
+        case "cupy":
+            with template.device:
+                return sys.modules["cupy"].asarray(array)
+    return array
+
+
+def converter(arrays: str) -> Callable[[Array], Any]:
+    """From NumPy to the library that `check`'s `arrays` names."""
+    library, _, device = str(arrays).partition(":")
+    if library not in ("numpy", *_ARRAY_TYPES) or (device and library != "torch"):
+        raise ValueError(f"arrays is {arrays!r}; choose from numpy, torch, torch:DEVICE, jax, cupy")
+    try:
+        module = importlib.import_module("jax.numpy" if library == "jax" else library)
+    except ImportError as error:
+        raise ValueError(
+            f"arrays is {arrays!r}, but {library} cannot be imported: {error}"
+        ) from None
+    if library != "torch":
+        # JAX must copy, since it assumes that an array never changes.
+        return module.array if library == "jax" else module.asarray  # type: ignore[no-any-return]
+    try:
+        return partial(_to_torch, device=module.empty(0, device=device or "cpu").device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"arrays is {arrays!r}, but PyTorch refuses the device: {error}") from None
+
+
+def _to_torch(array: Array, device: Any) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype in _CARRIERS:
+        carried = torch.from_numpy(array.view(_CARRIERS[array.dtype]))
+        tensor = carried.view(getattr(torch, array.dtype.name))
+    else:
+        tensor = torch.from_numpy(array)
+    if device.type == "cpu":
+        return tensor
+    # `to` would close the gaps, and the probes of strides need them.
+    on_device = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device
+    )
+    return on_device.copy_(tensor)
