@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.formats import F64, Array, DType
 from attnladder.reference.memory import require_memory
 from attnladder.reference.problem import Problem, Result
-from attnladder.reference.scores import finite_or_zero, logits
+from attnladder.reference.scores import cap, finite_or_zero, logits
 
 SCORES_PER_BLOCK = 1 << 17
 LEAST_ROWS = 16  # fewer would spend all the time reading K and V again
+SCORE_STAGES = ("scores", "capped", "logits", "probs")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,23 @@ def exact(problem: Problem) -> Result:
             result.lse[block.index] = block.lse[:, 0]
             result.row_max[block.index] = block.row_max[:, 0]
     return result
+
+
+def score_matrix(problem: Problem, stage: str, dtype: DType) -> Array:
+    """(B, H, M, N): one of `SCORE_STAGES` for every query and key, the hidden ones too."""
+    shape = (problem.batch, problem.heads, problem.queries, problem.keys)
+    require_memory("the scores", shape, dtype.itemsize)
+    require_memory("one head's scores in float64", shape[2:], 5 * F64.itemsize)
+    matrix, rows, keys = np.empty(shape, dtype), range(problem.queries), range(problem.keys)
+    with np.errstate(all="ignore"):
+        for batch, head in np.ndindex(shape[:2]):
+            k = problem.keys_and_values(batch, head, keys)[0].astype(F64)
+            block = _attend(problem, batch, head, rows, keys, k, v=k[:, :0])
+            capped = stage == "capped"
+            matrix[batch, head] = (
+                cap(block.scores, problem.softcap) if capped else getattr(block, stage)
+            )
+    return matrix
 
 
 def blocks(problem: Problem) -> Iterator[Block]:

@@ -1,0 +1,173 @@
+"""`Case`: one call to a kernel, with all that is needed to judge it again later."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.bound import Expected, expect
+from attnladder.reference.files import load_arrays, save_arrays
+from attnladder.reference.formats import FORMATS, Array, float_dtype, short_name
+from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.strides import LAYOUTS
+from attnladder.reference.precision import Precision
+from attnladder.reference.problem import Problem
+
+FILE_VERSION = 1
+
+# Where sound libraries differ from `attention`. Each is a note, or in strict mode a failure.
+CONVENTIONS = {
+    "nan_in_unused_v": "NaN in V's unused keys (padding) reaches the output",
+    "nan_in_unused_k": "NaN in K's unused keys (padding) reaches the output",
+    "unused_pages_read": "entries of the page table beyond kv_len must be valid pages",
+    "empty_row_averages_v": "a fully masked row gives the mean of V, not 0",
+    "empty_row_lse": "the lse of a fully masked row is not -inf, or its sink",
+    "empty_row_by_bias": "a row whose bias is -inf throughout does not give 0",
+    "scale_not_positive": "a scale of zero or less gives the wrong result",
+    "huge_logits": "logits below -1e6 give the wrong result",
+    "output_reused": "the next call overwrites the array that a call returned",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Case:
+    """The call `kernel(q, k, v, **options)`."""
+
+    name: str
+    q: Array
+    k: Array
+    v: Array
+    options: dict[str, Any]
+    precision: Precision = field(default_factory=Precision)
+    strides: str = "contiguous"  # one of `LAYOUTS`
+    convention: str | None = None  # the entry of `CONVENTIONS` that a failure here amounts to
+    statistical: bool = False  # the output is the weights, and their errors must average out
+    judges_empty_rows: bool = True
+    earlier: "Case | None" = None  # called first, in the same buffers
+
+    @cached_property
+    def problem(self) -> Problem:
+        options = {name: value for name, value in self.options.items() if name != "return_lse"}
+        return Problem(self.q, self.k, self.v, **options)
+
+    @cached_property
+    def expected(self) -> Expected:
+        return expect(self.problem, self.precision)
+
+    @cached_property
+    def visible(self) -> Array:
+        """(B, H, M, N), True where the query sees the key."""
+        problem = self.problem
+        rows, keys = range(problem.queries), range(problem.keys)
+        visible = np.stack([band.visible(rows, keys) for band in problem.bands])[:, None]
+        if problem.mask is not None:
+            visible = visible & problem.mask
+        if problem.bias is not None:
+            visible = visible & (problem.bias != -np.inf)
+        return np.broadcast_to(visible, (problem.batch, problem.heads, len(rows), len(keys)))
+
+    @cached_property
+    def empty_rows(self) -> Array:
+        return np.asarray(~self.visible.any(3))
+
+    @property
+    def cost(self) -> int:
+        """About how many elements it takes to compute."""
+        problem = self.problem
+        return problem.batch * problem.heads * (problem.queries + 8) * (problem.keys + problem.dim)
+
+    @property
+    def features(self) -> set[str]:
+        problem = self.problem
+        used = {name: any(map(self.options.__contains__, FEATURES[name])) for name in FEATURES}
+        used["gqa"] = self.k.shape[1] != problem.heads
+        used["v_heads"] = self.k.shape[1] != self.v.shape[1]
+        used["v_dim"] = problem.v_dim != problem.dim
+        used["batch_past_len"] = np.ndim(self.options.get("past_len", 0)) > 0
+        return {name for name in used if used[name]}
+
+    def overflows(self, precision: Precision) -> bool:
+        """Whether a stage of this precision is too narrow to hold the case's numbers."""
+        precision = precision.resolve(self.problem)
+        q, k, v = (np.nan_to_num(np.abs(x.astype(np.float32))) for x in (self.q, self.k, self.v))
+        product = float(q.max((0, 1, 2)).astype(float) @ k.max((0, 1, 2)))
+        total = float(v.max()) * self.problem.keys * (precision.probs_scale or 1)
+        return (
+            product * max(1, abs(self.problem.scale)) > FORMATS[precision.logits].largest
+            or total > FORMATS[precision.accumulator].largest
+        )
+
+    def __repr__(self) -> str:
+        parts = [_brief(name, getattr(self, name)) for name in "qkv"]
+        parts += [_brief(name, value) for name, value in self.options.items()]
+        strides = "" if self.strides == "contiguous" else f", laid out {self.strides}"
+        return f"kernel({', '.join(parts)}){strides}{', as a second call' if self.earlier else ''}"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an .npz file. It holds arrays and JSON, and nothing pickled."""
+        arrays: dict[str, Array] = {}
+        record = {"version": FILE_VERSION, **self._record(arrays, "")}
+        save_arrays(path, {**arrays, "case": np.frombuffer(json.dumps(record).encode(), np.uint8)})
+
+    def _record(self, arrays: dict[str, Array], prefix: str) -> dict[str, Any]:
+        values = {"q": self.q, "k": self.k, "v": self.v, **self.options}
+        stored = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        arrays.update({prefix + name: array for name, array in stored.items()})
+        return {
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+            "dtypes": {name: short_name(array.dtype) for name, array in stored.items()},
+            "options": {name: value for name, value in values.items() if name not in stored},
+            "precision": {
+                name: short_name(value) if isinstance(value, np.dtype) else value
+                for name, value in asdict(self.precision).items()
+            },
+            "earlier": self.earlier and self.earlier._record(arrays, "earlier_"),
+        }
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Case":
+        """Read what `save` wrote."""
+        arrays = load_arrays(path)
+        try:
+            record = json.loads(arrays["case"].tobytes())
+            if record["version"] != FILE_VERSION:
+                raise ValueError(f"it has version {record['version']}, not {FILE_VERSION}")
+            return cls._from_record(record, arrays, "")
+        except KeyError as error:
+            raise ValueError(f"{path} is not a saved case: it lacks {error}") from None
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} cannot be read as a saved case: {error}") from None
+
+    @classmethod
+    def _from_record(cls, record: Any, arrays: dict[str, Array], prefix: str) -> "Case":
+        options = dict(record["options"])
+        for name, dtype in record["dtypes"].items():
+            array = arrays[prefix + name]  # bf16 and FP8 are stored as f32
+            options[name] = array if array.dtype.kind in "bi" else array.astype(float_dtype(dtype))
+        if "window" in options:
+            options["window"] = tuple(options["window"])
+        case = cls(
+            **{name: record[name] for name in _PLAIN_FIELDS},
+            **{name: options.pop(name) for name in "qkv"},
+            options=options,
+            precision=Precision(**record["precision"]),
+            earlier=record["earlier"] and cls._from_record(record["earlier"], arrays, "earlier_"),
+        )
+        if case.strides not in LAYOUTS or case.convention not in (None, *CONVENTIONS):
+            raise ValueError("its strides or its convention is unknown")
+        case.precision.resolve(case.problem)  # checks every argument
+        return case
+
+
+_PLAIN_FIELDS = ("name", "strides", "convention", "statistical", "judges_empty_rows")
+
+
+def _brief(name: str, value: Any) -> str:
+    if not isinstance(value, np.ndarray):
+        return f"{name}={value}"
+    if value.dtype.kind == "i" and value.size <= 8:
+        return f"{name}={value.tolist()}"
+    return f"{name}={short_name(value.dtype)}[{'x'.join(map(str, value.shape))}]"

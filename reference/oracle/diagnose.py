@@ -1,0 +1,209 @@
+"""From failed trials to findings: one for each cause."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from attnladder.reference.oracle import clues
+from attnladder.reference.oracle.contract import Limits
+from attnladder.reference.oracle.hypotheses import (
+    Hypothesis,
+    Support,
+    best_hypothesis,
+    passes_under,
+    wrong_elements,
+)
+from attnladder.reference.oracle.mistakes import MISTAKES
+from attnladder.reference.oracle.report import Finding
+from attnladder.reference.oracle.shrink import shrink
+from attnladder.reference.oracle.trial import Fault, Subject, Trial
+from attnladder.reference.precision import presets
+
+ATTEMPTS = 5  # how many failed trials the whole library is tried on
+AFFORDABLE = 100_000  # the cost of the largest case on which rival mistakes are compared
+UNKNOWN = "the result is wrong, and no known mistake reproduces it"
+_LIMITS_HINT = "if the kernel does not take such calls, say so with `limits` or `features`"
+_BY_LAYOUT = {"far": "offset_overflow", "fenced": "reads_out_of_bounds"}
+
+
+class _Match(NamedTuple):
+    support: Support
+    example: Trial
+    trials: list[Trial]
+
+
+@dataclass
+class Diagnosis:
+    """Each step takes the trials that it explains out of `failed`."""
+
+    subject: Subject
+    limits: Limits | None
+    failed: list[Trial]
+    passed: list[Trial]
+    resemblances: list[str] = field(default_factory=list)
+
+    def findings(self) -> Iterator[Finding]:
+        self.failed.sort(key=lambda trial: trial.case.cost)
+        yield from self._bad_calls()
+        yield from self._unsteady()
+        yield from self._cached_by_shape()
+        matches = list(self._match())
+        by_layout = list(self._layouts())
+        yield from self._known_mistakes(matches)
+        yield from by_layout
+        if self.failed:
+            yield self._unknown()
+
+    def _take(self, explains: Callable[[Trial], bool]) -> list[Trial]:
+        taken = [trial for trial in self.failed if explains(trial)]
+        self.failed = [trial for trial in self.failed if trial not in taken]
+        return taken
+
+    def _smallest(self, trial: Trial, alike: Callable[[Trial], bool]) -> Trial:
+        if self.limits is None or trial.case.earlier:
+            return trial
+        return shrink(self.subject, trial, self.limits, alike)
+
+    def _bad_calls(self) -> Iterator[Finding]:
+        for fault in Fault.RAISES, Fault.MALFORMED, Fault.MODIFIES:
+            trials = self._take(lambda trial: trial.fault == fault)  # noqa: B023
+            if trials:
+                # A smaller call may raise for a reason of its own.
+                kind = trials[0].detail.rpartition("(")[2] if fault == Fault.RAISES else ""
+                smallest = self._smallest(
+                    trials[0],
+                    lambda each: each.fault == fault and each.detail.endswith(kind),  # noqa: B023
+                )
+                hints = [*clues.in_common(trials, self.passed)]
+                hints += [_LIMITS_HINT] * (fault == Fault.RAISES)
+                message = f"{MISTAKES[fault].message}: {smallest.detail}"
+                yield Finding(fault.value, message, _names(trials), smallest.case, tuple(hints))
+
+    def _unsteady(self) -> Iterator[Finding]:
+        """If one call gives different answers, then no formula explains them."""
+        for trial in [trial for trial in self.failed if trial.case.earlier is None][:3]:
+            again = [self.subject.try_on(trial.case) for _ in range(2)]
+            if any(_differ(trial, each) for each in again):
+                trials = self._take(lambda _: True)
+                # A case with its own earlier call is one that can be replayed.
+                example = next((each for each in trials if each.case.earlier), trial)
+                hint = "the same call gives different results: look for scratch that is not cleared"
+                yield _finding("stale_state", trials, example, f"{hint}, or for a race")
+                return
+
+    def _cached_by_shape(self) -> Iterator[Finding]:
+        """A second call fails, and so does nothing whose lengths only one probe has."""
+        second = next((trial for trial in self.failed if trial.case.earlier), None)
+        counts = Counter(trial.case.k.shape[2] for trial in self.failed + self.passed)
+        if second and all(
+            each.case.earlier or counts[each.case.k.shape[2]] > 1 for each in self.failed
+        ):
+            hint = "of two calls with the same shapes and buffers, only the first is right"
+            yield _finding("stale_state", self._take(lambda _: True), second, hint)
+
+    def _match(self) -> Iterator[_Match]:
+        passed = [trial for trial in self.passed if trial.case.cost <= AFFORDABLE]
+        tried: list[Trial] = []
+        while len(tried) < ATTEMPTS:
+            limit = max([AFFORDABLE, *(4 * trial.case.cost for trial in self.failed[:1])])
+            failed = [trial for trial in self.failed if trial.case.cost <= limit]
+            untried = [trial for trial in failed if trial not in tried]
+            if not untried:
+                return
+            # First the smallest, then the one that shows drift, then ever larger ones.
+            drifting = [each for each in untried if each.case.statistical and tried]
+            tried.append((drifting or untried[len(untried) * len(tried) // (2 * ATTEMPTS) :])[0])
+            if support := best_hypothesis(tried[-1], failed, passed):
+                yield _Match(support, tried[-1], self._explained_by(support.hypothesis))
+
+    def _explained_by(self, hypothesis: Hypothesis) -> list[Trial]:
+        trials = self._take(hypothesis.reproduces)
+        if len(self.failed) <= len(trials):  # the rest may be too near their bounds for a match
+            trials += self._take(lambda each: hypothesis.predict(each.case).ratio > 0.7)
+        return trials
+
+    def _known_mistakes(self, matches: list[_Match]) -> Iterator[Finding]:
+        """Beside a failure that nothing explains, a weak match is more likely part of it."""
+        unexplained = len(self.failed)
+        for support, example, trials in sorted(matches, key=lambda match: -len(match.trials)):
+            hypothesis, count = support.hypothesis, len(trials)
+            firm = count >= 4 * unexplained or (count >= 4 and not support.against)
+            if unexplained and not (support.conclusive and firm):
+                self.failed += trials
+                self.resemblances.append(f"on {count} of them it looks as if {hypothesis.message}")
+                continue
+            hints = [*_presets(trials)] if hypothesis.mistake._evidence == "error size" else []
+            if support.against:
+                hints.append("some other probes would show this and pass: it is on one path only")
+                hints += clues.in_common(trials, self.passed)
+            smallest = self._smallest(example, hypothesis.reproduces)
+            finding = _finding(hypothesis.mistake.name, trials, smallest, *hints)
+            yield replace(finding, message=hypothesis.message)
+
+    def _layouts(self) -> Iterator[Finding]:
+        def passes_if_plain(trial: Trial) -> bool:
+            plain = replace(trial.case, strides="contiguous")
+            return trial.case.strides != "contiguous" and not self.subject.try_on(plain).fault
+
+        trials = self._take(passes_if_plain)
+        if trials:
+            # A kernel that ignores strides fails the special layouts too.
+            names = {_BY_LAYOUT.get(trial.case.strides, "strides_ignored") for trial in trials}
+            if names == {"strides_ignored", "reads_out_of_bounds"}:
+                names = {"reads_out_of_bounds"}
+            name = max(names)
+            example = next(
+                trial
+                for trial in trials
+                if _BY_LAYOUT.get(trial.case.strides, "strides_ignored") == name
+            )
+            hints = [_LIMITS_HINT] * (name == "strides_ignored")
+            yield _finding(name, trials, self._smallest(example, passes_if_plain), *hints)
+
+    def _unknown(self) -> Finding:
+        trials = sorted(self.failed, key=lambda trial: trial.case.cost)
+        # The clearest of the small failures, since one near its bound shrinks to nothing.
+        example = next((trial for trial in trials[:8] if trial.ratio > 4), trials[0])
+        smallest = self._smallest(example, lambda each: each.fault == example.fault)
+        hints = [*_presets(trials), *self.resemblances, *clues.in_common(trials, self.passed)]
+        hints += clues.where_wrong(example)
+        if smallest.fault != Fault.LSE:
+            hints += clues.read_back(self.subject, smallest.case)
+        return Finding(None, UNKNOWN, _names(trials), smallest.case, (smallest.detail, *hints))
+
+
+def _names(trials: Sequence[Trial]) -> tuple[str, ...]:
+    return tuple(trial.case.name for trial in trials)
+
+
+def _finding(name: str, trials: Sequence[Trial], example: Trial, *hints: str) -> Finding:
+    details = example.detail, *hints
+    return Finding(name, MISTAKES[name].message, _names(trials), example.case, details)
+
+
+def _differ(first: Trial, second: Trial) -> bool:
+    """Whether the wrong elements of one run are other numbers in another, beyond rounding."""
+    if not second.results:
+        return False
+    name, wrong = wrong_elements(first)
+    one, other = first.results[name][wrong], second.results[name][wrong]
+    bound = getattr(first.case.expected, f"{name}_bound")[wrong]
+    return not np.isclose(one, other, rtol=0.01, atol=2 * bound, equal_nan=True).all()
+
+
+def _presets(trials: Sequence[Trial]) -> Iterator[str]:
+    """Name the tightest preset under which all of these trials would pass."""
+    case = trials[0].case
+    for name, precision in presets(case.q.dtype, case.v.dtype).items():
+        verdicts = []
+        for trial in trials:
+            verdicts.append(passes_under(precision, trial))
+            if verdicts[-1] is False:
+                break
+        else:
+            if any(verdicts):
+                yield f"rounding as early as {name} does would explain this: see precision={name!r}"
+                return

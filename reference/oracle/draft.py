@@ -1,0 +1,219 @@
+"""From a probe's recipe to a case that fits the kernel's contract."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.formats import F16, F32, F64, FORMATS, FP8, Array, DType
+from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.contract import Contract, Limits
+from attnladder.reference.oracle.strides import LAYOUTS
+from attnladder.reference.problem import Problem
+
+LONGEST_SQUARE = 1100  # where M must equal N, a long probe would cost N squared
+
+Pattern = Callable[["Draft"], None]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A probe, in the sizes that it would like to have."""
+
+    name: str
+    queries: int = 35
+    keys: int = 131
+    inputs: tuple[Pattern, ...] = ()  # applied in turn to normal Q, K and V
+    uses: Mapping[str, Any] = field(default_factory=dict)  # feature: its setting, or None for any
+    past: int | str = "end"  # or "any", which is drawn at random
+    batch: int = 1
+    heads: tuple[int, int, int] = (2, 2, 2)  # of Q, K and V
+    dim: int = 64
+    v_dim: int | None = None
+    lse: bool = True  # ask for it, if the kernel has it
+    strides: str = "contiguous"
+    convention: str | None = None
+    statistical: bool = False
+    twice: bool = False  # follows a call of the same shapes, with other values
+
+    def suits(self, contract: Contract) -> bool:
+        q_heads, k_heads, v_heads = self.heads
+        needs = set(self.uses)
+        if q_heads != k_heads or k_heads != v_heads:
+            needs.add("gqa" if k_heads == v_heads else "v_heads")
+        if self.v_dim is not None:
+            needs.add("v_dim")
+        return needs <= contract.features and contract.limits.strides in LAYOUTS[self.strides]
+
+    def case(self, contract: Contract, seed: int) -> Case:
+        rng = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
+        case = Draft(self, contract, rng).finish()
+        return replace(case, earlier=Draft(self, contract, rng).finish()) if self.twice else case
+
+
+def fit_lengths(queries: int, keys: int, limits: Limits, page_size: int = 1) -> tuple[int, int]:
+    """The least M and N from these upwards that the kernel takes, or else its largest."""
+
+    def fit(length: int, multiple: int, *caps: int | None) -> int:
+        tiles = min([-(-length // multiple), *(cap // multiple for cap in caps if cap)])
+        if tiles == 0:
+            raise ValueError(f"the limits allow no length: none is a multiple of {multiple}")
+        return tiles * multiple
+
+    key_multiple = math.lcm(limits.key_multiple, page_size)
+    if limits.square:
+        multiple = math.lcm(limits.query_multiple, key_multiple)
+        length = fit(min(keys, LONGEST_SQUARE), multiple, limits.max_queries, limits.max_keys)
+        return length, length
+    return (
+        fit(queries, limits.query_multiple, limits.max_queries),
+        fit(keys, key_multiple, limits.max_keys),
+    )
+
+
+def nearest(wanted: int, allowed: tuple[int, ...] | None) -> int:
+    return min(allowed or (wanted,), key=lambda size: abs(math.log(size / wanted)))
+
+
+class Draft:
+    """A case in the making. Patterns edit `q`, `k`, `v` and `options`; `finish` rounds them."""
+
+    def __init__(self, recipe: Recipe, contract: Contract, rng: np.random.Generator) -> None:
+        self.recipe, self.contract, self.rng = recipe, contract, rng
+        limits = contract.limits
+        self.uses = {**dict.fromkeys(limits.always), **recipe.uses}
+        self.page_size = 1
+        if "paged" in self.uses:
+            self.uses.setdefault("kv_len", None)
+            self.page_size = nearest(self.uses["paged"] or 16, limits.page_sizes)
+        self.queries, self.keys = fit_lengths(recipe.queries, recipe.keys, limits, self.page_size)
+        self.batch, self.heads = recipe.batch, recipe.heads[0]
+        self.dim = nearest(recipe.dim, limits.head_sizes)
+        self.v_dim = nearest(recipe.v_dim or recipe.dim, limits.head_sizes)
+
+        self.q = self.normal(self.batch, self.heads, self.queries, self.dim)
+        self.k = self.normal(self.batch, recipe.heads[1], self.keys, self.dim)
+        self.v = self.normal(self.batch, recipe.heads[2], self.keys, self.v_dim)
+        self.precision = contract.precision
+        if (self.precision.probs or contract.dtype) == F16:
+            # Probes read out weights that are subnormal in f16. A sound kernel may round those
+            # after dividing by the sum, as P or as a split's output.
+            self.precision = replace(self.precision, normalised_probs=True)
+        self.bias_dtype = F32 if contract.dtype in FP8 else contract.dtype
+        self.options: dict[str, Any] = {}
+        self.spare_k, self.spare_v = 8.0, 100.0  # what unused pages hold
+        self.spare_page = 0  # what unused entries of the page table hold
+        self._choose_lengths()
+        self._choose_scores()
+        for pattern in recipe.inputs:
+            pattern(self)
+
+    def normal(self, *shape: int) -> Array:
+        return self.rng.standard_normal(shape, F64 if self.contract.dtype == F64 else F32)
+
+    def setting(self, feature: str, otherwise: Any) -> Any:
+        return otherwise if self.uses[feature] is None else self.uses[feature]
+
+    @property
+    def scale(self) -> float:
+        return float(self.options.get("scale", self.dim**-0.5))
+
+    def unused_keys(self) -> Array:
+        """(B, 1, N, 1), True outside the range that a batch's queries see."""
+        unused = np.ones((self.batch, 1, self.keys, 1), bool)
+        for batch, band in enumerate(Problem(self.q, self.k, self.v, **self.options).bands):
+            used = band.keys_for(range(self.queries))
+            unused[batch, :, used.start : used.stop] = False
+        return unused
+
+    def _choose_lengths(self) -> None:
+        rng, options, alignment = self.rng, self.options, self.contract.limits.alignment
+        positioned = "causal" in self.uses or "window" in self.uses
+        per_batch = "batch_past_len" in self.contract.features
+        kv_len = np.full(self.batch, self.keys, np.int32)
+        if "kv_len" in self.uses:
+            drawn = rng.integers(self.keys // 2 + 1, self.keys + 1, self.batch)
+            kv_len[:] = np.minimum(self.setting("kv_len", drawn), self.keys)
+            if positioned and alignment == "end" and not per_batch:
+                kv_len[:] = kv_len[-1]  # one past_len has to suit every batch
+            options["kv_len"] = kv_len
+        if "causal" in self.uses:
+            options["causal"] = True
+        if "window" in self.uses:
+            drawn = rng.integers(0, self.keys // 2 + 2, 2)
+            options["window"] = self.setting("window", tuple(drawn.tolist()))
+        if positioned:
+            past = {"start": 0, "end": "end"}.get(alignment, self.recipe.past)
+            if isinstance(past, str):
+                anywhere = rng.integers(0, max(self.keys - self.queries, 0) + 4, self.batch)
+                past = kv_len - self.queries if past == "end" else anywhere
+            past = np.full(self.batch, past, np.int32)
+            options["past_len"] = past if per_batch else int(past.min())
+
+    def _choose_scores(self) -> None:
+        rng, options, contract = self.rng, self.options, self.contract
+        if "mask" in self.uses:
+            options["mask"] = rng.random(self._over_scores("mask")) < 0.7
+        if "bias" in self.uses:
+            options["bias"] = 2 * self.normal(*self._over_scores("bias"))
+        if "softcap" in self.uses:
+            options["softcap"] = self.setting("softcap", float(rng.choice([2, 5, 30])))
+        if "scale" in self.uses:
+            options["scale"] = self.setting("scale", float(self.scale * rng.uniform(0.4, 2.5)))
+        if "sinks" in self.uses:  # by default, about as heavy as all the keys together
+            sinks = self.setting("sinks", math.log(self.keys)) + 1.5 * self.normal(self.heads)
+            options["sinks"] = sinks.astype(F32)
+        if "descale" in self.uses:
+            only_a_cache = contract.dtype != contract.kv_dtype and contract.dtype not in FP8
+            for name in "kv" if only_a_cache else "qkv":
+                shape = getattr(self, name).shape[:2]
+                options[f"{name}_descale"] = rng.uniform(0.4, 1.8, shape).astype(F32)
+
+    def _over_scores(self, feature: str) -> tuple[int, ...]:
+        """The shape of a mask or bias, whose setting names the axes that are not broadcast."""
+        sizes = {"b": self.batch, "h": self.heads, "m": self.queries, "n": self.keys}
+        return tuple(sizes[axis] if axis in self.setting(feature, "bhmn") else 1 for axis in sizes)
+
+    def _scatter_into_pages(self) -> None:
+        pages = self.keys // self.page_size
+        # Page 0 and one other stay spare.
+        table = 1 + self.rng.permutation(self.batch * pages + 1)[1:].reshape(self.batch, pages)
+
+        def pool(cache: Array, spare: float) -> Array:
+            _, heads, _, dim = cache.shape
+            whole = spare * self.normal(table.size + 2, heads, self.page_size, dim)
+            whole[table] = cache.reshape(self.batch, heads, pages, -1, dim).swapaxes(1, 2)
+            return whole
+
+        self.k, self.v = pool(self.k, self.spare_k), pool(self.v, self.spare_v)
+        unused = np.arange(pages) * self.page_size >= self.options["kv_len"][:, None]
+        self.options["page_table"] = np.where(unused, self.spare_page, table).astype(np.int32)
+
+    def finish(self) -> Case:
+        recipe, contract, options = self.recipe, self.contract, self.options
+        if "paged" in self.uses:
+            self._scatter_into_pages()
+        if "bias" in options:
+            options["bias"] = options["bias"].astype(self.bias_dtype)
+        if "lse" in self.uses or (recipe.lse and "lse" in contract.features):
+            options["return_lse"] = True
+        return Case(
+            recipe.name,
+            _store(self.q, contract.dtype),
+            _store(self.k, contract.kv_dtype),
+            _store(self.v, contract.kv_dtype),
+            options,
+            self.precision,
+            recipe.strides,
+            recipe.convention,
+            recipe.statistical,
+            contract.limits.empty_rows,
+        )
+
+
+def _store(values: Array, dtype: DType) -> Array:
+    largest = min(FORMATS[dtype].largest, FORMATS[F32].largest)
+    return values.clip(-largest, largest).astype(dtype)

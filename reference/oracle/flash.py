@@ -1,0 +1,176 @@
+"""`Flash`: a sound flash kernel in NumPy, cut into steps so that a mistake can replace one.
+
+It works on all batches and heads at once, so arrays are (B, H, M or N, ...) throughout.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.formats import F32, F64, Array, round_to
+from attnladder.reference.precision import Precision
+from attnladder.reference.problem import Problem
+from attnladder.reference.scores import cap, finite_or_zero
+
+
+class Flash:
+    tile = 64  # keys
+
+    def __init__(self, precision: Precision | None = None, **settings: Any) -> None:
+        self.declared = precision or Precision()
+        vars(self).update(settings)
+
+    def __call__(self, q: Any, k: Any, v: Any, *, return_lse: bool = False, **options: Any) -> Any:
+        self.problem = problem = Problem(q, k, v, **options)
+        self.precision = self.rounding(self.declared).resolve(problem)
+        self.working = F64 if self.precision.accumulator == F64 else F32
+        with np.errstate(all="ignore"):
+            out, lse = self.attend()
+            out = self.store(out)
+        return (out, lse.astype(self.working)) if return_lse else out
+
+    def attend(self) -> tuple[Array, Array]:
+        problem = self.problem
+        rows = (problem.batch, problem.heads, problem.queries)
+        visible = np.broadcast_to(self.visible(), (*rows, problem.keys))
+        logits = round_to(self.logits(visible), self.precision.logits)
+        values = self.values(visible)
+        row_max = np.full((*rows, 1), self.first_max(), self.working)
+        row_sum, acc = np.zeros_like(row_max), np.zeros((*rows, problem.v_dim), self.working)
+        for first in range(0, problem.keys, self.tile):
+            keys = slice(first, first + self.tile)
+            new_max = self.raise_max(row_max, logits[..., keys])
+            shift = self.shift(new_max)
+            for_sum, for_acc = self.corrections(self.exp(row_max - shift))
+            probs = self.exp(logits[..., keys] - shift)
+            row_sum = row_sum * for_sum + probs.sum(3, keepdims=True)
+            acc = acc * for_acc + self.round_probs(probs) @ values[:, :, keys]
+            row_max, acc = new_max, round_to(acc, self.precision.accumulator)
+
+        if problem.sinks is not None:
+            sinks = self.sinks().astype(self.working)[:, None, None]
+            new_max = np.maximum(row_max, sinks)
+            correction = self.exp(row_max - finite_or_zero(new_max))
+            row_sum = row_sum * correction + self.exp(sinks - finite_or_zero(new_max))
+            row_max, acc = new_max, acc * correction
+        out = self.normalise(acc, row_sum) * self.descale("v")
+        return out, self.lse(row_max[..., 0], row_sum[..., 0])
+
+    def rounding(self, declared: Precision) -> Precision:
+        return declared
+
+    # Reading the operands.
+
+    def load(self, name: str) -> Array:
+        return np.asarray(getattr(self.problem, name).astype(self.working))
+
+    def page_table(self) -> Array:
+        return np.asarray(self.problem.page_table)
+
+    def heads_read(self, name: str) -> Array:
+        """(H,): which of this operand's heads each query head reads."""
+        group = self.problem.heads // getattr(self.problem, name).shape[1]
+        return np.asarray(np.arange(self.problem.heads) // group)
+
+    def cache(self, name: str) -> Array:
+        """K or V as (B, H, N, dim)."""
+        stored = self.load(name)[:, self.heads_read(name)]
+        if self.problem.page_table is None:
+            return stored
+        pages = stored.take(self.page_table(), 0, mode="clip").swapaxes(1, 2)
+        return pages.reshape(*pages.shape[:2], self.problem.keys, stored.shape[3])
+
+    def values(self, visible: Array) -> Array:
+        return np.where(np.expand_dims(visible.any(2), 3), self.cache("v"), 0)
+
+    def descale(self, name: str) -> Array:
+        descale = getattr(self.problem, f"{name}_descale")
+        if descale is None:
+            return np.ones((1, 1, 1, 1), self.working)
+        return np.asarray(descale[:, self.heads_read(name), None, None], self.working)
+
+    # Which keys a query sees. Lengths are (B, 1, 1, 1).
+
+    def kv_len(self) -> Array:
+        return np.reshape(self.problem.kv_len or self.problem.keys, (-1, 1, 1, 1))
+
+    def past_len(self) -> Array:
+        return np.reshape(self.problem.past_len, (-1, 1, 1, 1))
+
+    def rows(self) -> Array:
+        return np.arange(self.problem.queries)[:, None]
+
+    def last_causal_key(self) -> Array:
+        return np.asarray(self.rows() + self.past_len())
+
+    def window(self) -> tuple[float, float]:
+        left, right = self.problem.window or (None, None)
+        return np.inf if left is None else left, np.inf if right is None else right
+
+    def mask(self) -> Array:
+        return np.asarray(self.problem.mask)
+
+    def visible(self) -> Array:
+        problem, keys = self.problem, np.arange(self.problem.keys)
+        visible: Array = keys < self.kv_len()
+        if problem.causal:
+            visible = visible & (keys <= self.last_causal_key())
+        if problem.window:
+            (left, right), position = self.window(), self.rows() + self.past_len()
+            visible = visible & (keys >= position - left) & (keys <= position + right)
+        return visible if problem.mask is None else visible & self.mask()
+
+    # From Q and K to the logits.
+
+    def scale(self) -> float:
+        return self.problem.scale
+
+    def scores(self) -> Array:
+        q, k = self.load("q"), self.cache("k")
+        factor = self.scale() * self.descale("q") * self.descale("k")
+        if self.precision.query is not None:
+            return np.asarray(round_to(q * factor, self.precision.query) @ k.swapaxes(2, 3))
+        return np.asarray(q @ k.swapaxes(2, 3) * factor)
+
+    def capped(self, scores: Array) -> Array:
+        return cap(scores, self.problem.softcap)
+
+    def bias(self) -> Array:
+        return np.asarray(0 if self.problem.bias is None else self.problem.bias, self.working)
+
+    def logits(self, visible: Array) -> Array:
+        return np.where(visible, self.capped(self.scores()) + self.bias(), -np.inf)
+
+    # The online softmax.
+
+    def first_max(self) -> float:
+        return -np.inf
+
+    def raise_max(self, row_max: Array, logits: Array) -> Array:
+        return np.asarray(np.maximum(row_max, logits.max(3, keepdims=True)))
+
+    def shift(self, row_max: Array) -> Array:
+        return finite_or_zero(row_max)
+
+    def exp(self, exponent: Array) -> Array:
+        return np.asarray(np.exp(exponent))
+
+    def corrections(self, correction: Array) -> tuple[Array | float, Array | float]:
+        """The factors for the running sum and for the accumulator."""
+        return correction, correction
+
+    def round_probs(self, probs: Array) -> Array:
+        factor = self.precision.probs_scale or 1.0
+        return round_to(probs * factor, self.precision.probs) / factor
+
+    def sinks(self) -> Array:
+        return np.asarray(self.problem.sinks)
+
+    def normalise(self, acc: Array, row_sum: Array) -> Array:
+        return np.where(row_sum == 0, 0, acc / row_sum)
+
+    def lse(self, row_max: Array, row_sum: Array) -> Array:
+        return np.asarray(row_max + np.log(row_sum))
+
+    def store(self, out: Array) -> Array:
+        return out.astype(self.precision.output)

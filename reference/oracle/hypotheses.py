@@ -1,0 +1,171 @@
+"""Which known mistake does what the kernel did?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.formats import FORMATS, Array
+from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.mistakes import MISTAKES, Mistake
+from attnladder.reference.oracle.trial import Fault, Trial, drifts, judge
+from attnladder.reference.precision import Precision
+
+WITNESSES = 24  # how many failed trials, and how many passed ones, rival hypotheses are tried on
+CONCLUSIVE = 16  # this many wrong values, all reproduced, are no coincidence
+_ANY_SCALE = MISTAKES["scale_inexact"]
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A mistake with its settings chosen, such as the size of a tile."""
+
+    mistake: Mistake
+    settings: dict[str, Any]
+
+    @property
+    def message(self) -> str:
+        return self.mistake._message.format(**self.settings)
+
+    def predict(self, case: Case) -> Trial:
+        model = self.mistake._model(case.precision, **self.settings)
+        returned = model(case.q, case.k, case.v, **case.options)
+        values = returned if isinstance(returned, tuple) else (returned,)
+        return judge(case, dict(zip(("out", "lse"), values, strict=False)))
+
+    def reproduces(self, trial: Trial) -> bool:
+        if not trial.results:
+            return False
+        predicted = self.predict(trial.case)
+        if not predicted.results:
+            return False
+        if self.mistake._evidence == "error size":
+            model = self.mistake._model(**self.settings)
+            alike = predicted.ratio / 4 <= trial.ratio <= predicted.ratio * 4
+            alike &= (trial.fault == Fault.LSE) == (predicted.fault == Fault.LSE)
+            return alike and passes_under(model.rounding(trial.case.precision), trial) is not False
+        return _same_drift(trial, predicted) or _same_values(trial, predicted)
+
+
+def passes_under(precision: Precision, trial: Trial) -> bool | None:
+    """Whether the results pass with this precision declared; None if the case overflows it."""
+    if trial.case.overflows(precision):
+        return None
+    precision = replace(precision, output=precision.output or trial.case.precision.output)
+    return not judge(replace(trial.case, precision=precision), dict(trial.results)).fault
+
+
+def _same_drift(trial: Trial, predicted: Trial) -> bool:
+    if not trial.case.statistical or not predicted.fault or max(trial.ratio, predicted.ratio) > 20:
+        return False
+    found, modelled = (
+        np.array([drift.value / drift.limit for drift in drifts(trial.case, each.results["out"])])
+        for each in (trial, predicted)
+    )
+    return bool(np.linalg.norm(found) > max(1, 4 * np.linalg.norm(found - modelled)))
+
+
+def wrong_elements(trial: Trial, name: str | None = None) -> tuple[str, Array]:
+    """The result that failed, unless one is named, and which of its elements are out of bounds."""
+    name, expected = name or ("lse" if trial.fault == Fault.LSE else "out"), trial.case.expected
+    actual, exact = trial.results[name], getattr(expected, name)
+    with np.errstate(invalid="ignore"):
+        return name, ~(np.abs(actual - exact) <= getattr(expected, f"{name}_bound")) & (
+            actual != exact
+        )
+
+
+def _same_values(trial: Trial, predicted: Trial) -> bool:
+    name, wrong = wrong_elements(trial)
+    if not wrong.any() or not predicted.fault:
+        return False
+    expected, precision = trial.case.expected, trial.case.precision.resolve(trial.case.problem)
+    actual, model = trial.results[name], predicted.results[name]
+    roundoff = FORMATS[precision.probs].roundoff + FORMATS[precision.output].roundoff + 1e-5
+    with np.errstate(invalid="ignore"):
+        # The bound is that of the right answer. A wrong one rounds with its own size.
+        size = np.where(np.isfinite(model), np.abs(model), 0)
+        own_rounding = (
+            roundoff * (4 * size + size.max(-1, keepdims=True)) if name == "out" else 1e-5 * size
+        )
+        residual = np.abs(actual - model)
+        residual[~np.isfinite(actual) & ~np.isfinite(model)] = 0
+        close = residual <= 2 * getattr(expected, f"{name}_bound") + own_rounding
+        closer = (residual == 0) | (2 * residual < np.abs(actual - getattr(expected, name)))
+    return bool(
+        close.mean() >= 0.995 and closer[wrong].mean() >= 0.75 and close[wrong].mean() > 0.9
+    )
+
+
+def _conclusive(trial: Trial) -> bool:
+    """NaN and zeros have many causes. Many distinct wrong values have one."""
+    name, wrong = wrong_elements(trial)
+    values = trial.results[name][wrong]
+    return trial.ratio > 20 and len(np.unique(values[np.isfinite(values)])) >= CONCLUSIVE
+
+
+def _candidates(case: Case, failed: Sequence[Trial]) -> Iterator[Hypothesis]:
+    # Mistakes in hiding keys are listed under one of these features, but any may be the cause.
+    here = case.features | (set() if case.visible.all() else {"causal", "mask"})
+    anywhere = here.union(*(trial.case.features for trial in failed))
+    for mistake in MISTAKES.values():
+        in_format = case.k.dtype in mistake.dtypes or case.q.dtype in mistake.dtypes
+        in_use = here.issuperset(mistake.features[:1]) and anywhere.issuperset(mistake.features)
+        if mistake._evidence != "behaviour" and in_format and in_use and mistake is not _ANY_SCALE:
+            yield from (Hypothesis(mistake, settings) for settings in mistake._variants)
+    for trial in failed:
+        if trial.case.statistical and (factor := _scale_factor(trial)):
+            yield Hypothesis(_ANY_SCALE, {"factor": factor})
+
+
+def _scale_factor(trial: Trial) -> float | None:
+    """The slope of the weights' logs against the logits, in a trial whose output is the weights."""
+    weights, exact = trial.results["out"], trial.case.expected.out
+    usable = (weights > 1e-4) & (weights < np.inf) & (exact > 1e-4)
+    counts = usable.sum(3, keepdims=True).clip(min=1)
+    logits = np.log(np.where(usable, exact, 1))
+    logits = (logits - logits.sum(3, keepdims=True) / counts)[usable]
+    return float(np.log(weights[usable]) @ logits / (logits @ logits)) if logits.any() else None
+
+
+def _spread(trials: Sequence[Trial], count: int) -> Sequence[Trial]:
+    return trials[:: -(-len(trials) // count) or 1]
+
+
+@dataclass(frozen=True)
+class Support:
+    """How a hypothesis fares on a sample of the trials."""
+
+    hypothesis: Hypothesis
+    against: int  # passed trials that it would clearly have failed
+    conclusive: bool
+    score: float
+
+
+def best_hypothesis(
+    trial: Trial, failed: Sequence[Trial], passed: Sequence[Trial]
+) -> Support | None:
+    """Of the mistakes that reproduce `trial`, the one that agrees best with the other trials."""
+    rivals = [each for each in _candidates(trial.case, failed) if each.reproduces(trial)]
+    others = _spread([each for each in failed if each is not trial], WITNESSES)
+    credible = []
+    for rival in rivals:
+        explained = [trial, *filter(rival.reproduces, others)]
+        # A rival is most likely to be caught out on the probes that resemble those it explains.
+        common = set.intersection(*(each.case.features for each in explained))
+        alike = [each for each in passed if common - {"lse"} <= each.case.features]
+        against = sum(rival.predict(each.case).ratio > 4 for each in _spread(alike, 4 * WITNESSES))
+        by_output = rival.mistake._evidence == "output"
+        conclusive = by_output and any(map(_conclusive, explained))
+        # A mistake may lie on only one of a kernel's paths, so firm evidence outweighs `against`.
+        if len(explained) <= 2 * against and not (conclusive and len(explained) > 2):
+            continue
+        if not by_output and 2 * len(explained) <= len(others):
+            continue  # errors of a similar size on a few probes prove little
+        # Of two that fit alike, the more particular wins.
+        particular = len(common.intersection(rival.mistake.features)) / 10
+        particular += by_output - 0.5 * (rival.mistake is _ANY_SCALE)
+        score = len(explained) - against + particular
+        credible.append(Support(rival, against, conclusive, score))
+    return max(credible, key=lambda support: support.score, default=None)

@@ -1,0 +1,60 @@
+"""`Mistake`: a broken kernel, its name, and where it applies."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from attnladder.reference.formats import FORMATS, DType, float_dtype
+from attnladder.reference.oracle.flash import Flash
+from attnladder.reference.oracle.trial import Kernel
+
+TILES = (64, 128, 32, 16, 256, 8)
+
+# How a diagnosis recognises a mistake: its output is the kernel's; or its errors are as large,
+# since two kernels never round alike; or a rule about the kernel's behaviour names it.
+Evidence = Literal["output", "error size", "behaviour"]
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """One way to get attention wrong."""
+
+    name: str
+    features: tuple[str, ...]
+    """What `check` must be told that the kernel has, for the mistake to show."""
+    dtypes: tuple[DType, ...]
+    """The dtypes of K and V in which it is a mistake."""
+    _message: str
+    _model: type[Flash]
+    _variants: tuple[dict[str, Any], ...]  # the first is the library's kernel
+    _evidence: Evidence
+
+    @property
+    def message(self) -> str:
+        return self._message.format(**self._variants[0])
+
+    def kernel(self) -> Kernel:
+        """A new `kernel(q, k, v, **options)` with this mistake, for NumPy arrays."""
+        return self._model(**self._variants[0])
+
+    def __repr__(self) -> str:
+        return f"<Mistake {self.name}: {self.message}>"
+
+
+def mistake(
+    message: str,
+    *features: str,
+    dtypes: Iterable[Any] = FORMATS,
+    evidence: Evidence = "output",
+    **settings: Iterable[Any],
+) -> Callable[[type[Flash]], Mistake]:
+    """Make a subclass of `Flash` a mistake. A setting lists the values that a diagnosis tries."""
+    variants = tuple({name: value} for name, values in settings.items() for value in values)
+
+    def wrap(model: type[Flash]) -> Mistake:
+        name = re.sub(r"(?<!^)(?=[A-Z])", "_", model.__name__).lower()
+        applies = tuple(map(float_dtype, dtypes))
+        return Mistake(name, features, applies, message, model, variants or ({},), evidence)
+
+    return wrap

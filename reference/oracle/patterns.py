@@ -1,0 +1,197 @@
+"""Inputs that make a mistake show. Each pattern edits a draft whose Q, K and V start out normal.
+
+Random inputs hide mistakes, because one key in N moves the output by about 1/N, which is soon less
+than P's rounding. Most patterns here either isolate the keys or drive a stage to its extremes.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from attnladder.reference.formats import F16, F32, FORMATS, FP8, Array
+from attnladder.reference.oracle.draft import Draft, Pattern
+
+# V chosen so that the output is the weights.
+
+
+def identity(draft: Draft) -> None:
+    """Each head's V is another slice of the N x N identity, so each column is one key's weight."""
+    batch, heads, keys, dim = draft.v.shape
+    first = np.arange(batch * heads).reshape(batch, heads, 1, 1) % -(-keys // dim) * dim
+    draft.v[...] = np.arange(keys)[:, None] == first + np.arange(dim)
+
+
+def comb(draft: Draft) -> None:
+    """Each key feeds one column. Shuffling the columns makes a misplaced row or tile of V show."""
+    batch, heads, keys, dim = draft.v.shape
+    columns = draft.rng.random((batch, heads, -(-keys // dim), dim)).argsort(3)
+    draft.v[...] = columns.reshape(batch, heads, -1, 1)[:, :, :keys] == np.arange(dim)
+
+
+def edges(draft: Draft) -> None:
+    """One column each for the keys at the ends, and beside the likely ends of splits."""
+    keys, dim = draft.v.shape[2:]
+    cuts = [keys, 0, *(1 << power for power in range(keys.bit_length() - 1, 6, -1))]
+    cuts += [keys * part // splits for splits in (2, 4, 3, 8) for part in range(1, splits)]
+    beside = [key for cut in cuts for key in (cut - 1, cut) if 0 <= key < keys]
+    chosen = list(dict.fromkeys([*beside, *map(int, draft.rng.integers(keys, size=(dim,)))]))[:dim]
+    draft.v[...] = 0
+    draft.v[:, :, chosen, range(len(chosen))] = 1
+    draft.q[:, :, 1::2] = 0  # the sum of these rows is N, which f16 may not hold
+
+
+def positive(draft: Draft) -> None:
+    """V in [1, 2): nothing cancels, so the bound is relative, and so is any loss of weight."""
+    draft.v[...] = 1 + draft.rng.random(draft.v.shape, F32)
+
+
+# Logits.
+
+
+def spread(factor: float) -> Pattern:
+    """Logits of this standard deviation. With a wide one, a few keys rule each row."""
+
+    def pattern(draft: Draft) -> None:
+        draft.q *= factor
+
+    return pattern
+
+
+def flat(draft: Draft) -> None:
+    """Equal logits. Every P is then 1, which FP8 holds exactly, so only the sums can be wrong."""
+    draft.q[...] = 0
+    probs = draft.precision.probs or draft.contract.dtype
+    if probs in FP8 and not draft.precision.normalised_probs and not draft.uses:
+        draft.precision = replace(draft.precision, probs="bf16", probs_scale=None)
+
+
+def _add_to_scores(draft: Draft, per_query: Array | float, per_key: Array) -> None:
+    """Give every other channel over to adding `per_query * per_key` to the scores."""
+    product = per_key / (draft.scale * draft.q[..., ::2].shape[3])
+    balance = 2.0 ** round(math.log2(max(np.abs(product).max(), 1e-3)) / 2)
+    draft.q[..., ::2], draft.k[..., ::2] = per_query * balance, product[:, None] / balance
+
+
+def shifted(offset: float) -> Pattern:
+    return lambda draft: _add_to_scores(draft, 1, np.full(draft.keys, offset))
+
+
+def rising(by: float) -> Pattern:
+    """The max moves in every tile, and the keys that a causal mask hides are the largest."""
+    return lambda draft: _add_to_scores(draft, 1, np.linspace(0, by, draft.keys))
+
+
+def rows_apart(draft: Draft) -> None:
+    """Neighbouring rows lie hundreds apart, so they cannot share a max."""
+    signs = draft.rng.integers(-1, 2, (*draft.q.shape[:3], 1))
+    _add_to_scores(draft, signs, np.full(draft.keys, 150.0))
+
+
+def spike(height: float, place: float) -> Pattern:
+    """One key stands this far above the rest, at a place from 0 (first) to 1 (last)."""
+
+    def pattern(draft: Draft) -> None:
+        key = round(place * (draft.keys - 1))
+        _add_to_scores(draft, 1, height * (np.arange(draft.keys) == key))
+
+    return pattern
+
+
+# The ends of the formats.
+
+
+def _roomy(draft: Draft) -> float:
+    """A large value that V and the output can hold, whatever the descale."""
+    dtype = draft.precision.output or (F16 if draft.contract.dtype in FP8 else draft.contract.dtype)
+    return min(FORMATS[draft.contract.kv_dtype].largest / 4, FORMATS[dtype].largest / 4, 1e12)
+
+
+def huge_values(draft: Draft) -> None:
+    draft.v *= _roomy(draft)
+
+
+def tiny_values(draft: Draft) -> None:
+    """Subnormal in f16 and FP8, and far below those in the wider formats."""
+    format = FORMATS[draft.contract.kv_dtype]
+    draft.v *= max(format.underflow / format.roundoff / 2, 1e-12)
+
+
+def lopsided(draft: Draft) -> None:
+    """A large Q and a small K, with the usual product."""
+    largest = min(FORMATS[draft.contract.dtype].largest, FORMATS[draft.contract.kv_dtype].largest)
+    factor = 2.0 ** min(math.floor(math.log2(largest / 6)), 20)
+    draft.q *= factor
+    draft.k /= factor
+
+
+def zeros(draft: Draft) -> None:
+    """Zeros of both signs, and whole rows of them. The byte of -0 is NaN in e4m3fnuz."""
+    for array in draft.q, draft.k, draft.v:
+        array *= (draft.rng.random(array.shape) < 0.7) & (np.arange(array.shape[2]) % 5 > 0)[
+            :, None
+        ]
+
+
+def every_byte(draft: Draft) -> None:
+    """Each column of V is one FP8 value throughout, so the output is that value."""
+    values = np.arange(256, dtype=np.uint8).view(draft.contract.kv_dtype).astype(F32)
+    values = values[np.abs(values) <= 4 * _roomy(draft) / (2 if "descale" in draft.uses else 1)]
+    draft.v[...] = np.resize(values, draft.v[:, :, :1].shape)
+
+
+# Keys that must not count.
+
+
+def garbage_in_unused(draft: Draft) -> None:
+    unused = draft.unused_keys()
+    draft.k *= np.where(unused, 40, 1)
+    draft.v[...] = np.where(unused, min(_roomy(draft), 1e4) * (1 + np.abs(draft.v)), draft.v)
+
+
+def nan_in_unused(operand: str) -> Pattern:
+    def pattern(draft: Draft) -> None:
+        np.copyto(getattr(draft, operand), np.nan, where=draft.unused_keys())
+        setattr(draft, f"spare_{operand}", np.nan)
+
+    return pattern
+
+
+def missing_pages(draft: Draft) -> None:
+    draft.spare_page = draft.batch * draft.keys // draft.page_size + 2  # one past the pool's end
+
+
+def hide(option: str, shape: str, *, finite: bool = False) -> Pattern:
+    """Hide a region of the scores, by the mask, or a bias of -inf or the least finite value."""
+
+    def pattern(draft: Draft) -> None:
+        i, j = np.ogrid[: draft.queries, : draft.keys]
+        blocks = draft.rng.random((i.size // 32 + 1, j.size // 32 + 1)) < 0.5
+        blocks[:, draft.rng.integers(-(-j.size // 32))] = False
+        hidden = {
+            "upper triangle": j > i,
+            "first tiles": j < draft.keys - 1 - i % 70,
+            "last tiles": j > i % 70,
+            "all but one": j != draft.rng.integers(draft.keys, size=i.shape),
+            "blocks": blocks[i // 32, j // 32],
+            "some rows": i % 3 == 1 % draft.queries,
+            "everything": i >= 0,
+        }[shape]
+        if option == "mask":
+            draft.options["mask"][...] = ~hidden
+        else:
+            lowest = -min(FORMATS[draft.bias_dtype].largest, FORMATS[F32].largest)
+            np.copyto(draft.options["bias"], lowest if finite else -np.inf, where=hidden)
+
+    return pattern
+
+
+def move_bias(offset: float, factor: float) -> Pattern:
+    def pattern(draft: Draft) -> None:
+        draft.options["bias"] = offset + factor * draft.options["bias"]
+
+    return pattern
+
+
+def bias_lifts_hidden_keys(draft: Draft) -> None:
+    draft.options["bias"] += 300 * ~draft.options["mask"]

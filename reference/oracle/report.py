@@ -1,0 +1,84 @@
+"""`Report`: what `check` found."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from attnladder.reference.oracle.case import Case
+
+NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a kernel, or in which it differs from `attention`."""
+
+    mistake: str | None
+    """A key of `MISTAKES` or the name of a convention; None if the cause is not a known one."""
+    message: str
+    probes: tuple[str, ...]
+    """The probes on which it shows."""
+    case: Case
+    """The smallest call found that shows it."""
+    details: tuple[str, ...] = ()
+    """The worst element of that call, and any clues."""
+
+    def __str__(self) -> str:
+        more = len(self.probes) - NAMES_SHOWN
+        probes = ", ".join(self.probes[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        return "\n    ".join(
+            [self.message, f"probes: {probes}", f"smallest case: {self.case}", *self.details]
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**vars(self), "case": str(self.case)}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """True if the kernel passed. Print it to see why not."""
+
+    failures: tuple[Finding, ...]
+    notes: tuple[Finding, ...]
+    """Where the kernel differs from `attention` as sound libraries do. In strict mode they fail."""
+    probes: int
+    """How many were run."""
+    skipped: tuple[str, ...]
+    """The probes whose numbers the declared precision cannot hold."""
+    ratio: float
+    """The largest error among the probes that passed, as a share of its bound."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        if self.ok:
+            lines = [
+                f"passed {self.probes} probes; the worst error is {self.ratio:.2f} of its bound"
+            ]
+        else:
+            failed = {name for finding in self.failures for name in finding.probes}
+            lines = [f"FAILED {len(failed)} of {self.probes} probes"]
+        lines += [f"  {number}. {each}" for number, each in enumerate(self.failures, 1)]
+        lines += [f"  note: {note.message} ({note.probes[0]})" for note in self.notes]
+        if self.skipped:
+            lines.append(
+                f"  skipped {len(self.skipped)} probes that overflow the declared precision"
+            )
+        return "\n".join(lines)
+
+    def raise_if_failed(self) -> None:
+        """Raise AssertionError, with this report as its message, unless the kernel passed."""
+        __tracebackhide__ = True  # pytest then points at the caller
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        failures, notes = (
+            [each.as_dict() for each in part] for part in (self.failures, self.notes)
+        )
+        return {"ok": self.ok, **vars(self), "failures": failures, "notes": notes}

@@ -1,0 +1,213 @@
+"""Calling a kernel on one case, and judging what comes back."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.compare import compare
+from attnladder.reference.formats import BF16, F64, FORMATS, FP8, Array, short_name
+from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.strides import lay_out
+
+Kernel = Callable[..., Any]
+
+
+class Fault(StrEnum):
+    RAISES = "raises"
+    MALFORMED = "malformed_result"
+    MODIFIES = "modifies_input"
+    OUT = "out"
+    LSE = "lse"
+    DRIFT = "drift"
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """What a kernel did with a case."""
+
+    case: Case
+    fault: Fault | None = None
+    detail: str = ""
+    ratio: float = 0.0  # the worst error as a share of its bound
+    results: dict[str, Array] = field(default_factory=dict)  # "out", and "lse" if it was asked for
+    conventions: frozenset[str] = frozenset()  # in which it differs from `attention`
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A kernel, and how arrays get to it and back."""
+
+    kernel: Kernel
+    from_numpy: Callable[[Array], Any] = np.asarray
+    to_numpy: Callable[[Any], Array] = np.asarray
+    bshd: bool = False  # the layouts are meant of the arrays with axes 1 and 2 swapped
+
+    def try_on(self, case: Case) -> Trial:
+        first = case.earlier or case
+        axes = (0, 2, 1, 3) if self.bshd else (0, 1, 2, 3)
+        buffers = [
+            lay_out(array.transpose(axes), case.strides).transpose(axes)
+            for array in (first.q, first.k, first.v)
+        ]
+        trial, returned = self._call(first, buffers)
+        if case.earlier is None or trial.fault:
+            return trial
+        for buffer, array in zip(buffers, (case.q, case.k, case.v), strict=True):
+            buffer[...] = array
+        before = self.to_numpy(returned).tobytes()
+        trial, _ = self._call(case, buffers)
+        if not trial.fault and self.to_numpy(returned).tobytes() != before:
+            return replace(trial, conventions=trial.conventions | {"output_reused"})
+        return trial
+
+    def _call(self, case: Case, buffers: list[Array]) -> tuple[Trial, Any]:
+        arrays = {name: x for name, x in case.options.items() if isinstance(x, np.ndarray)}
+        operands = dict(zip("qkv", map(self.from_numpy, buffers), strict=True))
+        given = {name: self.from_numpy(array.copy()) for name, array in arrays.items()}
+        try:
+            with np.errstate(all="ignore"):  # the probes overflow on purpose
+                returned = self.kernel(*operands.values(), **{**case.options, **given})
+                names = ("out", "lse") if case.options.get("return_lse") else ("out",)
+                values = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+                results = [self.to_numpy(value) for value in values[: len(names)]]
+                after = {name: self.to_numpy(x) for name, x in (operands | given).items()}
+        except Exception as error:
+            return Trial(case, Fault.RAISES, _describe(error)), None
+
+        if len(values) != len(names) or any(value is None for value in values):
+            found = ", ".join(type(value).__name__ for value in values)
+            detail = f"it returns ({found}), where ({', '.join(names)}) was asked for"
+            return Trial(case, Fault.MALFORMED, detail), None
+        originals = {"q": case.q, "k": case.k, "v": case.v, **arrays}
+        for name, array in after.items():
+            if array.tobytes() != originals[name].tobytes():
+                return Trial(case, Fault.MODIFIES, f"{name} is not the same after the call"), None
+        return judge(case, dict(zip(names, results, strict=True))), values[0]
+
+
+def _describe(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    text = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {text} ({Path(frame.filename).name}:{frame.lineno})"
+
+
+def judge(case: Case, results: dict[str, Array]) -> Trial:
+    if case.q.dtype in FP8 and case.precision.output is None and results["out"].dtype == BF16:
+        case = replace(case, precision=replace(case.precision, output=BF16))  # as usual as f16
+    if detail := _malformation(case, results):
+        return Trial(case, Fault.MALFORMED, detail)
+
+    expected, empty = case.expected, case.empty_rows
+    bounds = {"out": expected.out_bound}
+    if "lse" in results:
+        bounds["lse"] = expected.stored_lse_bound(results["lse"].dtype)
+    with np.errstate(invalid="ignore"):
+        results = {name: array.astype(F64) for name, array in results.items()}
+
+    conventions = set()
+    if empty.any():
+        out, lse = results["out"], results.get("lse")
+        if not case.judges_empty_rows:
+            out[empty] = 0
+        elif out[empty].any() and _averages_v(case, out):
+            out[empty] = 0
+            conventions.add("empty_row_averages_v")
+        if lse is not None:
+            right = compare(lse[empty], expected.lse[empty], bounds["lse"][empty]).ok
+            if case.judges_empty_rows and not right:
+                conventions.add("empty_row_lse")
+            lse[empty] = expected.lse[empty]
+
+    trial = Trial(case, results=results, conventions=frozenset(conventions))
+    for name, actual in results.items():
+        comparison = compare(actual, getattr(expected, name), bounds[name])
+        trial = replace(trial, ratio=max(trial.ratio, comparison.ratio))
+        if not comparison.ok:
+            return replace(trial, fault=Fault(name), detail=comparison.explain(name))
+    if case.statistical:
+        for drift in drifts(case, results["out"]):
+            if abs(drift.value) > drift.limit:
+                ratio = abs(drift.value) / drift.limit
+                return replace(trial, fault=Fault.DRIFT, detail=str(drift), ratio=ratio)
+    return trial
+
+
+def _malformation(case: Case, results: dict[str, Array]) -> str | None:
+    for name, array in results.items():
+        shape = getattr(case.expected, name).shape
+        if array.dtype not in FORMATS:
+            return f"{name} has dtype {array.dtype}, which is not a floating-point format"
+        if array.shape != shape:
+            swapped = array.shape == (shape[0], shape[2], shape[1], *shape[3:])
+            hint = ": the heads come before the queries" if swapped else ""
+            return f"{name} has shape {array.shape}, expected {shape}{hint}"
+    actual, declared = results["out"].dtype, case.precision.resolve(case.problem).output
+    if FORMATS[actual].roundoff > FORMATS[declared].roundoff:
+        return (
+            f"out has dtype {short_name(actual)}, expected {short_name(declared)}; "
+            f"if that is meant, declare Precision(output={short_name(actual)!r})"
+        )
+    return None
+
+
+def _averages_v(case: Case, out: Array) -> bool:
+    """Whether each empty row is 0 or what a finite stand-in for -inf makes it: V's mean."""
+    options = {name: case.options[name] for name in _ABOUT_V if name in case.options}
+    means = [options]
+    if "page_table" not in options:
+        means.append({name: value for name, value in options.items() if name != "kv_len"})
+    fits = np.asarray(~out.any(3))
+    for options in means:
+        flat = Case("", case.q[:, :, :1], case.k, case.v, {**options, "scale": 0.0}, case.precision)
+        fits |= (np.abs(out - flat.expected.out) <= flat.expected.out_bound).all(3)
+    return bool(fits[case.empty_rows].all())
+
+
+_ABOUT_V = ("kv_len", "page_table", "v_descale")
+
+
+@dataclass(frozen=True)
+class Drift:
+    """An error that all the weights share. It can be far smaller than any one weight's bound."""
+
+    what: str
+    value: float
+    limit: float
+
+    def __str__(self) -> str:
+        return (
+            f"each weight is within its bound, but together they show {self.what} by "
+            f"{self.value:+.2g} of their size, and rounding explains {self.limit:.2g}"
+        )
+
+
+def drifts(case: Case, weights: Array) -> tuple[Drift, ...]:
+    """The mean of the weights' relative errors, and their slope against the logits."""
+    exact = case.expected.out
+    with np.errstate(all="ignore"):
+        slack = np.where(exact > 0, case.expected.out_bound / exact, np.inf)
+        usable = (slack <= 2 * slack.min()) & (exact > 0)  # the rest are near underflow
+        logs = np.log(exact, where=usable, out=np.zeros_like(exact))
+        logits = (logs - logs.sum(3, keepdims=True) / usable.sum(3, keepdims=True))[usable]
+    if not logits.any():
+        return ()
+    errors, typical = weights[usable] / exact[usable] - 1, float(slack[usable].mean())
+    precision = case.precision.resolve(case.problem)
+    stages = precision.query, precision.key, precision.logits, precision.softmax
+    factor_error = 8 * max(FORMATS[stage].roundoff for stage in stages if stage is not None)
+    # Rounding to nearest has a standard deviation near a fifth of the bound, and almost no mean.
+    mean_limit = typical * (0.1 + 2 / errors.size**0.5)
+    length = float(np.linalg.norm(logits))
+    return (
+        Drift("a mean that is off", float(errors.mean()), mean_limit),
+        Drift(
+            "logits that are off",
+            float(errors @ logits) / length**2,
+            2 * typical / length + factor_error,
+        ),
+    )

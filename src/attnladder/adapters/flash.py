@@ -1,0 +1,238 @@
+"""FlashAttention 2's `flash_attn_func` and `flash_attn_with_kvcache`.
+
+Arrays are (batch, length, heads, dim). The last query stands at the last key, -1 leaves a side of
+the window open, and the lse of a row that sees no key is +inf.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from attnladder import foreign
+from attnladder.adapters.adapted import (
+    Adapted,
+    given,
+    negative_sides,
+    open_sides,
+    refuse_dropout,
+    same_dtype,
+)
+from attnladder.api import attention
+from attnladder.reference import arguments
+from attnladder.reference.formats import F32, F64, Array
+from attnladder.reference.oracle.trial import Kernel
+from attnladder.reference.problem import Problem
+
+_FEATURES = "causal", "window", "softcap", "scale", "gqa", "v_dim", "lse", "batch_past_len"
+
+
+def flash_attn_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    rung: str = "auto",
+) -> Any:
+    """Returns `out`, or with `return_attn_probs` `(out, lse, None)`: there is no dropout mask."""
+    refuse_dropout(dropout_p)
+    out, lse = _attend(
+        **foreign.operands(q=q, k=k, v=v, alibi_slopes=alibi_slopes),
+        scale=softmax_scale,
+        causal=causal,
+        window=open_sides(*window_size),
+        softcap=softcap,
+        rung=rung,
+    )
+    out = foreign.like(q, out)
+    return (out, foreign.like(q, lse), None) if return_attn_probs else out
+
+
+def flash_attn_with_kvcache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    k: Any = None,
+    v: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    cache_seqlens: Any = None,
+    cache_batch_idx: Any = None,
+    cache_leftpad: Any = None,
+    block_table: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Any = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    rung: str = "auto",
+) -> Any:
+    """Append `k` and `v` to the caches in place, then attend. `num_splits` changes nothing."""
+    inputs = foreign.operands(q=q, k=k_cache, v=v_cache, alibi_slopes=alibi_slopes)
+    new_k, new_v, cos, sin = foreign.operands(
+        k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin
+    ).values()
+    kv_len, rows, leftpad, table = map(
+        foreign.to_numpy, (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    )
+    if (k is None) != (v is None) or (k is not None and kv_len is None):
+        raise ValueError("k and v come together, and with cache_seqlens, which says where they go")
+    if (cos is None) != (sin is None) or (cos is not None and k is None):
+        raise ValueError("rotary_cos and rotary_sin come together, and only with k and v")
+    if rows is not None and table is not None:
+        raise ValueError("cache_batch_idx and block_table cannot be used together")
+
+    batch, queries = len(q), arguments.operand("q", inputs["q"], "bshd").shape[2]
+    page_size = arguments.operand("k_cache", inputs["k"], "bshd").shape[2]
+    if rows is not None:  # a row of the cache is a sequence's one page, so nothing is copied
+        table = np.reshape(rows, (-1, 1))
+    elif table is None and len(k_cache) > batch:
+        inputs.update(k=inputs["k"][:batch], v=inputs["v"][:batch])
+    capacity = page_size * (1 if table is None else arguments.page_indices(table, batch).shape[1])
+    kv_len = np.array(arguments.key_counts(capacity if kv_len is None else kv_len, batch, capacity))
+    options = {
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": open_sides(*window_size),
+        "softcap": softcap,
+        "page_table": table,
+        "kv_len": kv_len if k is None else kv_len + k.shape[1],
+    }
+    if leftpad is not None:
+        starts = arguments.per_batch("cache_leftpad", leftpad, batch)
+        options["mask"] = np.arange(capacity) >= np.reshape(starts, (-1, 1, 1, 1))
+
+    if k is not None:
+        # Nothing is written until the call is known to be valid.
+        Problem(inputs["q"], inputs["k"], inputs["v"], layout="bshd", past_len="end", **options)
+        for name, new, cache in ("k", new_k, inputs["k"]), ("v", new_v, inputs["v"]):
+            shape = (batch, k.shape[1], *cache.shape[2:])
+            if new.shape != shape or new.dtype != cache.dtype:
+                raise ValueError(
+                    f"{name} is {new.dtype} {new.shape}; it must be {cache.dtype} {shape}"
+                )
+        positions = kv_len[:, None] + np.arange(k.shape[1])
+        if cos is not None:
+            advances = bool(causal or options["window"])  # or else all queries stand together
+            of_queries = kv_len[:, None] + np.arange(queries) * advances
+            inputs["q"] = _rotate(inputs["q"], cos, sin, of_queries, rotary_interleaved)
+            k = foreign.like(k, _rotate(new_k, cos, sin, positions, rotary_interleaved))
+        _append((k_cache, v_cache), (k, v), positions, table)
+        used = slice(batch if table is None else None)
+        inputs.update(k=foreign.to_numpy(k_cache)[used], v=foreign.to_numpy(v_cache)[used])
+
+    out, lse = _attend(**inputs, **options, rung=rung)
+    out = foreign.like(q, out)
+    return (out, foreign.like(q, lse)) if return_softmax_lse else out
+
+
+def _attend(
+    q: Any, k: Any, v: Any, alibi_slopes: Any, rung: str, **options: Any
+) -> tuple[Array, Array]:
+    options.update(layout="bshd", past_len="end")
+    if alibi_slopes is not None:
+        options["bias"] = _alibi(np.asarray(alibi_slopes), Problem(q, k, v, **options))
+    out_dtype = same_dtype(arguments.float_array("q", q))
+    out, lse = attention(q, k, v, **options, out_dtype=out_dtype, return_lse=True, rung=rung)
+    lse[lse == -np.inf] = np.inf
+    return out, lse
+
+
+def _alibi(slopes: Array, problem: Problem) -> Array | None:
+    """-slope * distance. It is constant along diagonals, so it is a view of one line a head."""
+    if slopes.shape not in ((problem.heads,), (problem.batch, problem.heads)):
+        raise ValueError(
+            f"alibi_slopes has shape {slopes.shape}; it must be (heads,) or (batch, heads)"
+        )
+    if not problem.queries:
+        return None
+    ahead = np.arange(1 - problem.queries, problem.keys) - np.reshape(problem.past_len, (-1, 1, 1))
+    line = (-slopes[..., None] * np.abs(ahead)).astype(F64 if problem.needs_float64 else F32)
+    return sliding_window_view(line, problem.keys, axis=2)[:, :, ::-1]
+
+
+def _rotate(x: Array, cos: Array, sin: Array, positions: Array, interleaved: bool) -> Array:
+    """The rotary embedding of (batch, length, heads, dim) at (batch, length) positions."""
+    if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[3]:
+        raise ValueError(
+            f"rotary_cos and rotary_sin must both be (positions, {x.shape[3] // 2} or fewer)"
+        )
+    if positions.max(initial=0) >= len(cos):
+        raise ValueError(
+            f"rotary_cos has {len(cos)} positions, and {positions.max() + 1} are needed"
+        )
+    half = cos.shape[1]
+    first = slice(0, 2 * half, 2) if interleaved else slice(half)
+    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
+    cos, sin = (table[positions][:, :, None].astype(F64) for table in (cos, sin))
+    rotated = x.astype(F64)
+    a, b = rotated[..., first], rotated[..., second]
+    rotated[..., first], rotated[..., second] = a * cos - b * sin, a * sin + b * cos
+    return rotated.astype(x.dtype)
+
+
+def _append(caches: Any, entries: Any, positions: Array, table: Any) -> None:
+    """Written through the caller's own library, so that a cache on a device is updated too."""
+    pages, slots = np.divmod(positions, caches[0].shape[1])
+    batches = np.arange(len(positions))[:, None]
+    pages = batches + pages if table is None else np.asarray(table, np.int64)[batches, pages]
+    for cache, new in zip(caches, entries, strict=True):
+        if foreign.library_of(cache) == "jax":
+            raise TypeError("a JAX array cannot be updated in place: append k and v yourself")
+        cache[foreign.like(cache, pages), foreign.like(cache, slots)] = new
+
+
+def _wrap(kernel: Kernel, lse_keyword: str) -> Kernel:
+    def call(
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        causal: bool = False,
+        window: Any = None,
+        softcap: float | None = None,
+        scale: float | None = None,
+        kv_len: Any = None,
+        page_table: Any = None,
+        return_lse: bool = False,
+    ) -> Any:
+        options = given(
+            softmax_scale=scale,
+            causal=causal or None,
+            window_size=window and negative_sides(window),
+            softcap=softcap,
+            cache_seqlens=kv_len,
+            block_table=page_table,
+            **{lse_keyword: return_lse or None},
+        )
+        returned = kernel(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), **options)
+        if not return_lse:
+            return returned.swapaxes(1, 2)
+        lse = foreign.to_numpy(returned[1]).copy()
+        lse[lse == np.inf] = -np.inf
+        return returned[0].swapaxes(1, 2), foreign.like(q, lse)
+
+    return call
+
+
+def from_flash_attn_func(kernel: Kernel) -> Adapted:
+    """Wrap a kernel with the signature of `flash_attn_func` for `check`."""
+    return Adapted(_wrap(kernel, "return_attn_probs"), "flash_attn_func", _FEATURES, "end", True)
+
+
+def from_flash_attn_with_kvcache(kernel: Kernel) -> Adapted:
+    """Wrap a kernel with the signature of `flash_attn_with_kvcache` for `check`."""
+    call, features = _wrap(kernel, "return_softmax_lse"), (*_FEATURES, "kv_len", "paged")
+    return Adapted(call, "flash_attn_with_kvcache", features, "end", True)

@@ -1,0 +1,114 @@
+"""FlashAttention needs a GPU, so its documented conventions are spelled out here."""
+
+import numpy as np
+import pytest
+
+import attnladder as al
+from attnladder import adapters
+from attnladder.adapters import flash_attn_func, flash_attn_with_kvcache
+from support import peer
+from support.cases import qkv
+
+
+def bshd(*args, **kwargs):
+    return [array.swapaxes(1, 2).copy() for array in qkv(*args, **kwargs)]
+
+
+@pytest.mark.parametrize(
+    ("options", "seen"),
+    [
+        ({"causal": True}, ["11110", "11111"]),
+        ({"causal": True}, ["00", "00", "00", "10", "11"]),
+        ({"window_size": (1, -1)}, ["00111", "00011"]),
+        ({"window_size": (0, 1)}, ["0110", "0011", "0001"]),
+    ],
+)
+def test_masks_are_aligned_bottom_right(options, seen):
+    seen = np.array([list(row) for row in seen]) == "1"
+    q, k, _ = bshd(1, *seen.shape)
+    v = np.eye(len(seen.T), 8, dtype=np.float32)[None, :, None]
+    out, lse, _ = flash_attn_func(q, k, v, return_attn_probs=True, **options)
+    np.testing.assert_array_equal(out[0, :, 0, : len(seen.T)] > 0, seen)
+    np.testing.assert_array_equal(lse[0, 0] == np.inf, ~seen.any(1))
+
+
+def test_alibi_counts_from_each_sequence_s_end():
+    arrays, slopes, kv_len = bshd(batch=2), np.array([0.5, 0.125]), np.array([9, 6])
+    distance = np.arange(5)[:, None] + (kv_len - 5).reshape(2, 1, 1, 1) - np.arange(9)
+    out = flash_attn_with_kvcache(*arrays, cache_seqlens=kv_len, alibi_slopes=slopes)
+    bias = -slopes[:, None, None] * abs(distance)
+    al.assert_attention_close(out, *arrays, bias=bias, kv_len=kv_len, layout="bshd")
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("addressing", ["plain", "cache_batch_idx", "block_table"])
+def test_new_keys_are_appended_in_place(addressing, library):
+    wrap = np.asarray if library == "numpy" else peer("torch").from_numpy
+    q, k, v = bshd(4, 3, 3, batch=2, kv_heads=2)
+    _, *caches = bshd(keys=4 if addressing == "block_table" else 8, batch=5, seed=1)
+    table = {"plain": [[0], [1]], "cache_batch_idx": [[4], [2]], "block_table": [[3, 0], [1, 4]]}
+    table, lengths = np.array(table[addressing]), np.array([2, 5])
+    expected = [cache[table].reshape(2, 8, 2, 8) for cache in caches]
+    for cache, new in zip(expected, (k, v), strict=True):
+        cache[0, 2:5], cache[1, 5:8] = new
+
+    options = {} if addressing == "plain" else {addressing: wrap(table.squeeze())}
+    out = flash_attn_with_kvcache(
+        *map(wrap, (q, *caches, k, v)), cache_seqlens=wrap(lengths), causal=True, **options
+    )
+    for cache, logical in zip(caches, expected, strict=True):
+        np.testing.assert_array_equal(cache[table].reshape(logical.shape), logical)
+    al.assert_attention_close(
+        out, q, *expected, kv_len=lengths + 3, causal=True, past_len=lengths, layout="bshd"
+    )
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize("causal", [True, False])
+def test_rotary_and_left_padding(interleaved, causal):
+    q, k, v = bshd(queries=2, keys=2)
+    _, k_cache, v_cache = bshd(seed=1)
+    angles = np.random.default_rng(0).random((9, 3))
+
+    def rotated(x, positions):
+        real, imaginary = ([0, 2, 4], [1, 3, 5]) if interleaved else ([0, 1, 2], [3, 4, 5])
+        turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles[positions, None])
+        x = x.copy()
+        x[..., real], x[..., imaginary] = turned.real, turned.imag
+        return x
+
+    out = flash_attn_with_kvcache(
+        *(q, k_cache, v_cache, k, v, np.cos(angles), np.sin(angles), 4),
+        cache_leftpad=np.array([1]),
+        causal=causal,
+        rotary_interleaved=interleaved,
+    )
+    np.testing.assert_allclose(k_cache[:, 4:6], rotated(k, [4, 5]), atol=1e-6)
+    arrays = rotated(q, [4, 4 + causal]), k_cache[:, 1:6], v_cache[:, 1:6]
+    al.assert_attention_close(out, *arrays, causal=causal, past_len="end", layout="bshd")
+
+
+def test_a_refused_call_leaves_the_cache_alone():
+    (q, k, v), (_, k_cache, v_cache) = bshd(keys=5), bshd(seed=1)
+    with pytest.raises(ValueError, match="beyond the cache"):
+        flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=5)
+    with pytest.raises(ValueError, match="v is float16"):
+        flash_attn_with_kvcache(q, k_cache, v_cache, k, v.astype(np.float16), cache_seqlens=1)
+    with pytest.raises(ValueError, match="with cache_seqlens"):
+        flash_attn_with_kvcache(q, k_cache, v_cache, k, v)
+    with pytest.raises(ValueError, match="dropout_p"):
+        flash_attn_func(q, k, v, 0.1)
+    np.testing.assert_array_equal(k_cache, bshd(seed=1)[1])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("flash_attn_func", marks=pytest.mark.slow), "flash_attn_with_kvcache"]
+)
+def test_ours_passes_through_both_directions(name):
+    def only_contiguous(q, k, v, **options):
+        assert all(array.flags.c_contiguous for array in (q, k, v))
+        return getattr(adapters, name)(q, k, v, **options)
+
+    kernel, limits = getattr(adapters, f"from_{name}")(only_contiguous), {"strides": "contiguous"}
+    features = set(kernel.features) - {"batch_past_len"}
+    al.check(kernel, dtype="f16", features=features, limits=limits, strict=True).raise_if_failed()

@@ -1,0 +1,92 @@
+"""`check` must pass every sound kernel: ours, other libraries', and many styles of writing one."""
+
+from functools import partial
+
+import pytest
+
+import attnladder as al
+from attnladder.reference.formats import F32
+from attnladder.reference.oracle.contract import FEATURES
+from attnladder.rungs import RUNGS
+from support import peer
+from support.kernels import SOUND
+
+HALVES_AND_SINGLE = ["f32", "f16", "bf16"]
+DTYPES = [(dtype, None) for dtype in (*HALVES_AND_SINGLE, "e4m3fn", "e4m3fnuz", "e5m2")]
+DTYPES += [("f16", "e4m3fn"), ("bf16", "e5m2"), ("f32", "bf16")]
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("rung", "dtypes", "seed"),
+    [
+        pytest.param(
+            rung, dtypes, seed, marks=() if (rung, seed) in [("cpu", 0), ("cpu", 6)] else slow
+        )
+        for rung in RUNGS
+        for seed, dtypes in enumerate(DTYPES)
+        if rung != "exact" or seed == 0
+    ],
+    ids=str,
+)
+def test_every_rung_in_strict_mode(rung, dtypes, seed):
+    al.check(
+        partial(al.attention, rung=rung),
+        dtype=dtypes[0],
+        kv_dtype=dtypes[1],
+        features=FEATURES,
+        precision=al.Precision(probs=F32),
+        strict=True,
+        seed=seed,
+    ).raise_if_failed()
+
+
+@slow
+@pytest.mark.parametrize("dtype", [*HALVES_AND_SINGLE, "e4m3fn"])
+@pytest.mark.parametrize("kernel", SOUND)
+def test_sound_kernels_in_other_styles(kernel, dtype):
+    features = FEATURES if dtype == "f32" else ["causal", "sinks", "lse"]
+    al.check(kernel, dtype=dtype, features=features, seed=SOUND.index(kernel)).raise_if_failed()
+
+
+@slow
+@pytest.mark.parametrize("dtype", HALVES_AND_SINGLE)
+@pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION"])
+def test_pytorch(backend, dtype):
+    torch = peer("torch")
+    kernel = al.adapters.from_sdpa(torch.nn.functional.scaled_dot_product_attention)
+    backends = torch.nn.attention.SDPBackend
+    with torch.nn.attention.sdpa_kernel([getattr(backends, backend), backends.MATH]):
+        al.check(kernel, dtype=dtype, features=kernel.features, arrays="torch").raise_if_failed()
+
+
+JAX_FEATURES = ["causal", "window", "gqa", "kv_len", "mask", "bias", "scale"]
+
+
+def jax_attention(q, k, v, causal=False, past_len=0, window=None, kv_len=None, **options):
+    import jax
+
+    def attend(q, k, v, kv_len, arrays):
+        return jax.nn.dot_product_attention(
+            *(array.swapaxes(1, 2) for array in (q, k, v)),
+            is_causal=causal,
+            key_value_seq_lengths=kv_len,
+            local_window_size=window and tuple(1 << 20 if x is None else x for x in window),
+            scale=scale,
+            **arrays,
+        ).swapaxes(1, 2)
+
+    scale = options.pop("scale", None)
+    return jax.jit(attend)(q, k, v, kv_len, options)
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_jax(dtype):
+    peer("jax")
+    limits = al.Limits(alignment="start")
+    report = al.check(
+        jax_attention, dtype=dtype, features=JAX_FEATURES, limits=limits, arrays="jax"
+    )
+    report.raise_if_failed()
+    assert "empty_row_averages_v" in [note.mistake for note in report.notes]

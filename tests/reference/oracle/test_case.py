@@ -1,0 +1,62 @@
+import json
+
+import numpy as np
+import pytest
+
+import attnladder as al
+from attnladder.reference.files import load_arrays, save_arrays
+from attnladder.reference.oracle.contract import FEATURES, declare
+from attnladder.reference.oracle.draft import Recipe
+from attnladder.reference.oracle.strides import INT32_RANGE, LAYOUTS, lay_out
+from support.cases import qkv
+
+
+@pytest.fixture
+def case():
+    contract = declare("bf16", "e4m3fnuz", FEATURES, "iree")
+    uses = {name: None for name in FEATURES if FEATURES[name]} | {"window": (3, None)}
+    return Recipe("all", uses=uses, batch=2, strides="sliced", twice=True).case(contract, 0)
+
+
+def test_a_case_survives_the_file(case, tmp_path):
+    case.save(tmp_path / "case.npz")
+    loaded = al.Case.load(tmp_path / "case.npz")
+    for before, after in (case, loaded), (case.earlier, loaded.earlier):
+        assert (after.precision, after.strides) == (before.precision, before.strides)
+        values = [
+            {**each.options, "q": each.q, "k": each.k, "v": each.v} for each in (before, after)
+        ]
+        assert values[0].keys() == values[1].keys()
+        for name, value in values[0].items():
+            assert type(values[1][name]) is type(value)
+            np.testing.assert_array_equal(values[1][name], value, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version 2, not 1"),
+        ({"strides": "odd"}, "unknown"),
+        ({"dtypes": {}}, "lacks 'q'"),
+        ({"options": {"dropout": 1}}, "dropout"),
+        ({"precision": []}, "cannot be read"),
+    ],
+)
+def test_a_damaged_file_is_refused(case, tmp_path, change, message):
+    path = tmp_path / "case.npz"
+    case.save(path)
+    arrays = load_arrays(path)
+    record = json.dumps(json.loads(arrays["case"].tobytes()) | change)
+    save_arrays(path, {**arrays, "case": np.frombuffer(record.encode(), np.uint8)})
+    with pytest.raises(ValueError, match=message):
+        al.Case.load(path)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_keep_the_values_and_fit_the_limits_that_allow_them(layout):
+    q = qkv(batch=3)[0]
+    view = lay_out(q, layout)
+    np.testing.assert_array_equal(view, q)
+    assert view.flags.c_contiguous == ("contiguous" in LAYOUTS[layout])
+    assert (view.strides[3] == 4) == ("rows" in LAYOUTS[layout])
+    assert (view.strides[0] // 4 < INT32_RANGE <= 2 * view.strides[0] // 4) == (layout == "far")
