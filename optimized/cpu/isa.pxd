@@ -7,7 +7,7 @@ from attnladder.optimized.cpu.call cimport Format
 
 cdef extern from "kernels/kernels.h" nogil:
     enum:
-        DECODE_WIDTH, MAX_WIDTH, MAX_BLOCK_KV
+        DECODE_WIDTH, MAX_WIDTH, MAX_BLOCK_KV, PREFETCH_KEYS
 
     struct Panel:
         float scale[MAX_WIDTH]
@@ -29,7 +29,7 @@ cdef extern from "kernels/kernels.h" nogil:
         void (*pack)(Panel*, const Tile* q, float* spare) nogil
         void (*scores)(const Panel*, const Tile* k, float* scores) nogil
         void (*add_bias)(const Panel*, const float* bias, int keys, float* scores) nogil
-        void (*accumulate)(Panel*, const Tile* v, const float* probs) nogil
+        void (*accumulate)(Panel*, const Tile* v, float* probs, float* spare) nogil
         const float* (*unpack)(const Panel*, Py_ssize_t v_dim, float* spare) nogil
 
     struct Kernels:

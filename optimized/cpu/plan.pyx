@@ -12,12 +12,14 @@ from attnladder.optimized.cpu.pool cimport thread_limit
 from attnladder.reference import formats
 
 cdef enum:
-    BLOCK_KV = 64
+    PREFILL_BLOCK_KV = 128
+    DECODE_BLOCK_KV = 256
     MOST_DECODE_ROWS = 12
     BLOCK_FLOATS = 1 << 16  # a task's q and acc: 256 KiB, which is half of a small L2 cache
     WORK_PER_THREAD = 400_000  # multiply-adds; less is done before another thread can help
     TASKS_PER_THREAD = 8  # enough that no thread idles for long at the end
-    LEAST_KEYS_PER_SPLIT = 512
+    SHORT_SPLIT = 256  # keys: the fewest that are worth a task of their own
+    LONG_SPLIT = 4096  # so many that the extra task costs nothing
 
 cdef set STORED_DIRECTLY = {formats.F32, formats.F16, formats.BF16}
 
@@ -29,12 +31,12 @@ cdef class Plan(Call):
         self.kernels = kernels_for(isa)
         if block_kv is not None and not 1 <= block_kv <= MAX_BLOCK_KV:
             raise ValueError(f"block_kv is {block_kv}; it must be from 1 to {MAX_BLOCK_KV}")
-        self.block_kv = block_kv or BLOCK_KV
 
         self.group = gcd(self.heads_per_k, self.heads_per_v) or 1
         self.groups = self.heads // self.group
         self.rows = self.queries * self.group
         self.decodes = self.rows <= MOST_DECODE_ROWS
+        self.block_kv = block_kv or (DECODE_BLOCK_KV if self.decodes else PREFILL_BLOCK_KV)
         self.products = &self.kernels.decode if self.decodes else &self.kernels.prefill
         self.width = DECODE_WIDTH if self.decodes else self.kernels.prefill_width
         self.panels = ceil_div(self.rows, self.width)
@@ -53,10 +55,7 @@ cdef class Plan(Call):
             self.threads = <int>min(thread_limit(problem.threads), work / WORK_PER_THREAD)
 
         cdef Py_ssize_t tasks = self.batch * self.groups * (1 if self.decodes else self.panels)
-        self.splits = 1
-        if self.threads > 1:
-            self.splits = max(1, min(ceil_div(TASKS_PER_THREAD * self.threads, tasks),
-                                     self.longest // LEAST_KEYS_PER_SPLIT))
+        self.splits = count_splits(tasks, self.threads, self.longest)
         self.unclaimed.store(self.batch * self.groups * self.splits * self.panels)
 
     cdef bint next_task(self, Task* task) noexcept nogil:
@@ -89,6 +88,15 @@ cdef class Plan(Call):
         cdef Py_ssize_t start = used.start + task.split * share
         task.keys = overlap(used, Span(start, start + share))
         return True
+
+
+cdef Py_ssize_t count_splits(Py_ssize_t tasks, int threads, Py_ssize_t keys) noexcept:
+    """Into how many parts to cut the keys: at least enough to give every thread an equal share."""
+    if threads == 1 or tasks >= TASKS_PER_THREAD * threads:
+        return 1
+    cdef Py_ssize_t even = threads // gcd(tasks, threads)
+    cdef Py_ssize_t plenty = min(ceil_div(TASKS_PER_THREAD * threads, tasks), keys // LONG_SPLIT)
+    return max(1, min(even, keys // SHORT_SPLIT), plenty // even * even)
 
 
 cdef inline Py_ssize_t ceil_div(Py_ssize_t count, Py_ssize_t size) noexcept nogil:

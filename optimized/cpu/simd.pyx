@@ -12,10 +12,13 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from attnladder.optimized.cpu.call cimport F32, Band, Span, Tensor, address, keys_for, overlap
-from attnladder.optimized.cpu.isa cimport MAX_BLOCK_KV, MAX_WIDTH, Panel, Tile
+from attnladder.optimized.cpu.isa cimport MAX_BLOCK_KV, MAX_WIDTH, PREFETCH_KEYS, Panel, Tile
 from attnladder.optimized.cpu.plan cimport Task
 from attnladder.optimized.cpu.pool cimport Seat, keep_going, run_in_parallel
 from attnladder.optimized.cpu.workspace cimport Job, Scratch, round_up
+
+cdef enum:
+    STREAMS = 4
 
 
 def cpu(problem, *, isa=None, block_kv=None):
@@ -89,7 +92,7 @@ cdef inline void fold_tile(Job job, const Task* task, int p, Span tile, Tile k, 
         job.kernels.hide(panel, lowest, highest, count, scratch.scores)
 
     job.kernels.softmax(panel, count, scratch.scores)
-    job.products.accumulate(panel, &v, scratch.scores)
+    job.products.accumulate(panel, &v, scratch.scores, scratch.spare)
 
 
 # Reading the operands.
@@ -124,12 +127,17 @@ cdef Tile fetch(Job job, const Task* task, const Tensor* cache, Py_ssize_t heads
                 Py_ssize_t dim, Span tile, Span keys, const char** rows,
                 float* copy) noexcept nogil:
     """A tile of K or V: in place if the microkernels can read it there, or else as a copy."""
-    cdef Py_ssize_t j, count = tile.stop - tile.start
-    cdef Span listed = overlap(keys, Span(tile.start, tile.stop + count))
-    list_rows(job, cache, task.batch, task.first_head // heads_per_own, listed, rows)
-    for j in range(listed.stop - listed.start, 2 * count):
-        rows[j] = rows[j - count]  # nothing is left to prefetch
-    cdef Tile stored = Tile(rows, rows + count, count, dim, cache.stride[3], cache.format)
+    cdef Py_ssize_t j, count = tile.stop - tile.start, head = task.first_head // heads_per_own
+    cdef int streams = STREAMS if job.decodes and in_any_order(job, task, tile) else 1
+    list_rows(job, cache, task.batch, head, tile, streams, count, rows)
+
+    # The list runs on into the next tile, for the microkernels to prefetch.
+    cdef Py_ssize_t lead = PREFETCH_KEYS if cache.format == F32 else 2 * PREFETCH_KEYS
+    cdef Span following = Span(tile.stop, tile.stop + count)
+    lead = min(lead, count) if job.decodes else count
+    list_rows(job, cache, task.batch, head, following if following.stop <= keys.stop else tile,
+              streams, lead, rows + count)
+    cdef Tile stored = Tile(rows, rows + lead, count, dim, cache.stride[3], cache.format)
 
     cdef Py_ssize_t padded_dim = round_up(dim, job.kernels.lanes)
     cdef bint in_place = cache.stride[3] == cache.itemsize
@@ -141,26 +149,43 @@ cdef Tile fetch(Job job, const Task* task, const Tensor* cache, Py_ssize_t heads
     if in_place:
         return stored
 
+    cdef const char** ahead = stored.ahead
+    stored.ahead = rows + min(lead, PREFETCH_KEYS)
     job.kernels.widen(&stored, copy)
     for j in range(count):
         rows[j] = <const char*>(copy + j * padded_dim)
-    return Tile(rows, rows, count, padded_dim if job.decodes else dim, sizeof(float), F32)
+    if job.decodes:
+        return Tile(rows, rows, count, padded_dim, sizeof(float), F32)
+    return Tile(rows, ahead, count, dim, sizeof(float), F32)
+
+
+cdef inline bint in_any_order(Job job, const Task* task, Span tile) noexcept nogil:
+    """Whether every query sees the whole tile alike. Then the order of its keys does not matter."""
+    cdef Band band = job.bands[task.batch]
+    return (not job.bias.data and not job.mask.data and (tile.stop - tile.start) % STREAMS == 0
+            and job.queries - 1 + band.lowest <= tile.start and tile.stop - 1 <= band.highest)
 
 
 cdef inline void list_rows(Job job, const Tensor* cache, Py_ssize_t batch, Py_ssize_t head,
-                           Span keys, const char** rows) noexcept nogil:
-    """The address of each key's row. A contiguous cache is one page for each batch."""
-    cdef Py_ssize_t j, run, page = batch, slot, stride = cache.stride[2]
-    cdef const char* first
-    while keys.start < keys.stop:
-        slot = keys.start % job.page_size
-        if job.page_table.data:
-            page = (<int64_t*>address(&job.page_table, batch, keys.start // job.page_size, 0))[0]
-        first, run = address(cache, page, head, slot), min(job.page_size - slot, keys.stop - keys.start)
-        for j in range(run):
-            rows[j] = first + j * stride
-        rows += run
-        keys.start += run
+                           Span tile, int streams, Py_ssize_t count,
+                           const char** rows) noexcept nogil:
+    """The addresses of `count` rows of a tile, taken in turn from `streams` equal parts of it.
+
+    A processor fetches four streams from memory faster than it does one.
+    """
+    cdef Py_ssize_t j, stream, key, slot, page, run, listed, stride = cache.stride[2]
+    cdef const char* row
+    for stream in range(streams):
+        key, listed = tile.start + stream * ((tile.stop - tile.start) // streams), 0
+        while listed < count // streams:
+            page, slot = batch, key  # a contiguous cache has one page for each batch
+            if job.page_table.data:
+                page = (<int64_t*>address(&job.page_table, batch, key // job.page_size, 0))[0]
+                slot = key % job.page_size
+            row, run = address(cache, page, head, slot), min(job.page_size - slot, count // streams - listed)
+            for j in range(run):
+                rows[(listed + j) * streams + stream] = row + j * stride
+            key, listed = key + run, listed + run
 
 
 cdef Tile panel_rows(Job job, const Task* task, const Tensor* tensor, Py_ssize_t first_row,
@@ -196,7 +221,7 @@ cdef void start_panel(Job job, const Task* task, int p, Scratch* scratch) noexce
     cdef Panel* panel = &scratch.panels[p]
     cdef Py_ssize_t first_row = task.first_row + p * job.width
     panel.rows = min(job.width, job.rows - first_row)
-    panel.width = job.width if job.decodes else round_up(panel.rows, job.kernels.lanes)
+    panel.width = round_up(panel.rows, job.width // 2 if job.decodes else job.kernels.lanes)
     panel.q = scratch.q + p * job.width * job.padded_dim
     panel.acc = scratch.acc + p * job.width * job.padded_v_dim
     memset(panel.acc, 0, panel.width * job.padded_v_dim * sizeof(float))

@@ -95,7 +95,7 @@ cdef void fold_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
 
     cdef float shift = 0 if new_max == -INFINITY else new_max  # -inf - -inf would be NaN
     cdef float probs[BLOCK_KV]
-    cdef float tile_sum = 0
+    cdef double tile_sum = 0
     for j in range(count):
         probs[j] = expf(scores[j] - shift)
         tile_sum += probs[j]

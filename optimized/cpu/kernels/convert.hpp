@@ -7,7 +7,7 @@
 namespace {
 
 using Halves = VectorOf<uint16_t>::Type;
-using Bytes = VectorOf<int8_t>::Type;
+using TwoHalves = VectorOf<uint16_t, 2 * LANES>::Type;
 
 // GCC converts between vectors of different sizes in pieces, so x86 names the instructions.
 INLINE Halves sign_extend(const char* bytes) {
@@ -16,7 +16,31 @@ INLINE Halves sign_extend(const char* bytes) {
 #elif defined(__AVX2__)
   return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(bytes)));
 #else
-  return __builtin_convertvector(load<Bytes>(bytes), Halves);
+  return __builtin_convertvector(load<VectorOf<int8_t>::Type>(bytes), Halves);
+#endif
+}
+
+INLINE TwoHalves sign_extend_two(const char* bytes) {
+#if defined(__AVX512F__)
+  return (TwoHalves)_mm512_cvtepi8_epi16(load<__m256i>(bytes));
+#elif defined(__AVX2__)
+  return (TwoHalves)_mm256_cvtepi8_epi16(load<__m128i>(bytes));
+#else
+  return __builtin_convertvector(load<VectorOf<int8_t, 2 * LANES>::Type>(bytes), TwoHalves);
+#endif
+}
+
+struct Split {
+  Halves low, high;
+};
+
+INLINE Split split(TwoHalves both) {
+#if defined(__AVX512F__)
+  return {load<Halves>(&both), (Halves)_mm512_maskz_extracti64x4_epi64(0xff, (__m512i)both, 1)};
+#elif defined(__AVX2__)
+  return {load<Halves>(&both), (Halves)_mm256_extracti128_si256((__m256i)both, 1)};
+#else
+  return load<Split>(&both);
 #endif
 }
 
@@ -80,7 +104,24 @@ constexpr int itemsize(Format format) {
   return format == F64 ? 8 : format == F32 ? 4 : format == F16 || format == BF16 ? 2 : 1;
 }
 
-// LANES adjacent elements as f32. FP8 goes by way of f16, whose hardware handles the subnormals.
+// FP8 goes by way of f16, whose hardware handles the subnormals. `bytes` are sign-extended.
+template <Format FORMAT, class Vector>
+INLINE Vector as_f16(Vector bytes) {
+  if constexpr (FORMAT == E5M2) return bytes << 8;
+  Vector bits = bytes << 7;  // s s eeee mmm; the second s must become 1 for NaN, and 0 otherwise
+  if constexpr (FORMAT == E4M3FN) {  // NaN is eeee mmm all set, so adding one carries into that s
+    return bits ^ ((bits + 0x80) & 0x4000);
+  }
+  return bits == 0xc000 ? Vector{} + 0x7e00 : bits & 0xbfff;  // NaN is what would be -0
+}
+
+// Makes up for the difference between the exponent biases of FP8 and f16.
+template <Format FORMAT>
+constexpr float UNIT = FORMAT == E4M3FN ? 256 : FORMAT == E4M3FNUZ ? 128 : 1;
+
+constexpr bool is_fp8(Format format) { return itemsize(format) == 1 && format != BOOL; }
+
+// LANES adjacent elements as f32.
 template <Format FORMAT>
 INLINE Floats widen_vector(const char* source) {
   if constexpr (FORMAT == F32) {
@@ -89,16 +130,8 @@ INLINE Floats widen_vector(const char* source) {
     return from_f16(load<Halves>(source));
   } else if constexpr (FORMAT == BF16) {
     return (Floats)(zero_extend(load<Halves>(source)) << 16);
-  } else if constexpr (FORMAT == E5M2) {
-    return from_f16(sign_extend(source) << 8);
-  } else if constexpr (FORMAT == E4M3FN) {
-    // s s eeee mmm: the second s must become 1 for NaN and 0 otherwise. NaN is eeee mmm all set,
-    // which is just when adding one to them carries into that bit.
-    Halves bits = sign_extend(source) << 7;
-    return from_f16(bits ^ ((bits + 0x80) & 0x4000)) * 0x1p8f;
-  } else if constexpr (FORMAT == E4M3FNUZ) {
-    Halves bits = sign_extend(source) << 7;
-    return from_f16((bits & 0xbfff) | (Halves)(bits == 0xc000)) * 0x1p7f;  // "-0" is its NaN
+  } else if constexpr (is_fp8(FORMAT)) {
+    return from_f16(as_f16<FORMAT>(sign_extend(source))) * UNIT<FORMAT>;
   } else if constexpr (FORMAT == BOOL) {  // as a bias: 0 keeps a key, and -inf hides it
     return zero_extend(sign_extend(source)) == 0 ? splat(-INF) : Floats{};
   } else {  // an f64 bias saturates, since -inf hides a key and -1e300 does not
@@ -109,6 +142,26 @@ INLINE Floats widen_vector(const char* source) {
     Floats zero_if_finite = __builtin_convertvector(wide - wide, Floats);
     Ints overflowed = (zero_if_finite == 0) & ((rounded == INF) | (rounded == -INF));
     return (Floats)((Ints)rounded + overflowed);  // true is -1, and the largest f32 precedes inf
+  }
+}
+
+// Calls consume(index of its first element, vector / UNIT) for VECTORS adjacent vectors. The caller
+// applies the unit to the other operand of its product, which is much the smaller.
+template <Format FORMAT, int VECTORS, class Consume>
+INLINE void for_each_widened(const char* source, Consume consume) {
+  if constexpr (is_fp8(FORMAT) && VECTORS % 2 == 0) {  // 16-bit steps can take two at once
+    UNROLL for (int i = 0; i < VECTORS * LANES; i += 2 * LANES) {
+      Split halves = split(as_f16<FORMAT>(sign_extend_two(source + i)));
+      consume(i, from_f16(halves.low));
+      consume(i + LANES, from_f16(halves.high));
+    }
+  } else if constexpr (is_fp8(FORMAT)) {
+    static_assert(VECTORS == 1);
+    consume(0, from_f16(as_f16<FORMAT>(sign_extend(source))));
+  } else {
+    UNROLL for (int i = 0; i < VECTORS * LANES; i += LANES) {
+      consume(i, widen_vector<FORMAT>(source + i * itemsize(FORMAT)));
+    }
   }
 }
 
@@ -154,6 +207,13 @@ void widen(const Tile* tile, float* rows) {
   auto keep = [=](int row, ptrdiff_t d, Floats vector) { store(rows + row * stride + d, vector); };
   if (tile->format == F64) return for_each_vector<F64>(*tile, keep);
   with_format(tile->format, [&](auto format) { for_each_vector<format.value>(*tile, keep); });
+}
+
+// The same, with rows of zeros up to `width`.
+void widen_panel(const Tile* tile, int width, float* rows) {
+  ptrdiff_t stride = padded(tile->dim);
+  widen(tile, rows);
+  __builtin_memset(rows + tile->count * stride, 0, (width - tile->count) * stride * sizeof(float));
 }
 
 // A dense bias and a dense mask, either of which may be null, as one f32 bias: (rows, padded keys).

@@ -7,16 +7,17 @@
 #include "../formats.h"
 
 enum {
-  DECODE_WIDTH = 4,    // rows in a decode panel
+  DECODE_WIDTH = 8,    // rows in the widest decode panel
   MAX_WIDTH = 64,      // rows in the widest prefill panel
   MAX_BLOCK_KV = 256,  // keys in the largest tile
+  PREFETCH_KEYS = 16,  // how far ahead of the reads decode prefetches an f32 cache
 };
 
 // The query rows that a microkernel takes at once, and their running softmax.
 //
 // Scores are always (keys, width). A prefill panel is whole vectors wide, so a lane belongs to one
-// row. A decode panel is DECODE_WIDTH wide, so a vector holds several keys, and lane l belongs to
-// row l % DECODE_WIDTH. The arrays below have an entry for each lane.
+// row. A decode panel is 4 or 8 wide, so a vector may hold several keys, and lane l belongs to
+// row l % width. The arrays below have an entry for each lane.
 struct Panel {
   float scale[MAX_WIDTH];
   float row_max[MAX_WIDTH];
@@ -43,7 +44,7 @@ struct Products {
   void (*pack)(Panel*, const Tile* q, float* spare);
   void (*scores)(const Panel*, const Tile* k, float* scores);
   void (*add_bias)(const Panel*, const float* bias, int keys, float* scores);
-  void (*accumulate)(Panel*, const Tile* v, const float* probs);
+  void (*accumulate)(Panel*, const Tile* v, float* probs, float* spare);
   const float* (*unpack)(const Panel*, ptrdiff_t v_dim, float* spare);
 };
 

@@ -24,13 +24,17 @@ struct Matrix {
   ptrdiff_t rows, columns, row_step, column_step;
 };
 
-// The microkernel: ROWS rows of a @ b, summed in registers, one outer product at a time.
+// The microkernel: ROWS rows of a @ b, summed in registers, one outer product at a time. For each
+// byte of `a` that it reads, it brings one from `ahead` into the L2 cache.
 template <int ROWS, int VECTORS, class Finish>
-INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, Finish finish) {
+INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, const char* ahead,
+                          Finish finish) {
   Floats sums[ROWS][VECTORS];
   UNROLL for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Floats{};
   const float* column = a.data + first * a.row_step;
   _Pragma("GCC unroll 2") for (ptrdiff_t left = a.columns; left > 0; left--) {
+    __builtin_prefetch(ahead, 0, 2);
+    ahead += ROWS * sizeof(float);
     Floats b_row[VECTORS];
     UNROLL for (int c = 0; c < VECTORS; c++) b_row[c] = load(b + c * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -47,13 +51,16 @@ INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, Finish fini
   }
 }
 
-// Calls finish(offset in the product, first lane, vector) for every vector of a @ b.
+// Calls finish(offset in the product, first lane, vector) for every vector of a @ b, where `a` is
+// the tile or its transpose.
 template <class Finish>
-INLINE void multiply(Matrix a, const float* b, int width, Finish finish) {
+INLINE void multiply(const Tile* tile, Matrix a, const float* b, int width, Finish finish) {
+  float keys_per_row = float(tile->count) / a.rows;
   with_constant<TILE_VECTORS>(width / LANES, [=](auto vectors) {
     constexpr int VECTORS = vectors.value;
     in_chunks<VECTORS == 1 ? 8 : TILE_ROWS>(0, a.rows, [=](ptrdiff_t first, auto rows) {
-      multiply_rows<rows.value, VECTORS>(a, first, b, finish);
+      const char* ahead = tile->ahead[int(first * keys_per_row) % tile->count];
+      multiply_rows<rows.value, VECTORS>(a, first, b, ahead, finish);
     });
   });
 }
@@ -64,16 +71,16 @@ INLINE ptrdiff_t row_spacing(const Tile* tile) {
 
 void scores(const Panel* panel, const Tile* k, float* scores) {
   Matrix keys = {(const float*)k->rows[0], k->count, k->dim, row_spacing(k), 1};
-  multiply(keys, panel->q, panel->width, [=](ptrdiff_t offset, int lane, Floats product) {
+  multiply(k, keys, panel->q, panel->width, [=](ptrdiff_t offset, int lane, Floats product) {
     store(scores + offset, product * load(panel->scale + lane));
   });
 }
 
 // A tile is summed from zero and folded in afterwards, so the long sum rounds once a tile.
-void accumulate(Panel* panel, const Tile* v, const float* probs) {
+void accumulate(Panel* panel, const Tile* v, float* probs, float*) {
   Matrix values = {(const float*)v->rows[0], v->dim, v->count, 1, row_spacing(v)};
   float* acc = panel->acc;
-  multiply(values, probs, panel->width, [=](ptrdiff_t offset, int lane, Floats product) {
+  multiply(v, values, probs, panel->width, [=](ptrdiff_t offset, int lane, Floats product) {
     store(acc + offset, load(acc + offset) * load(panel->correction + lane) + product);
   });
 }
@@ -92,11 +99,10 @@ INLINE void transposed(const float* matrix, ptrdiff_t rows, ptrdiff_t columns, C
 }
 
 void pack(Panel* panel, const Tile* q, float* spare) {
-  ptrdiff_t dim = padded(q->dim);
-  widen(q, spare);
-  __builtin_memset(spare + q->count * dim, 0, (panel->width - q->count) * dim * sizeof(float));
+  widen_panel(q, panel->width, spare);
   float* packed = panel->q;
-  transposed(spare, panel->width, dim, [=](ptrdiff_t at, Floats x) { store(packed + at, x); });
+  transposed(spare, panel->width, padded(q->dim),
+             [=](ptrdiff_t at, Floats x) { store(packed + at, x); });
 }
 
 void add_bias(const Panel* panel, const float* bias, int keys, float* scores) {

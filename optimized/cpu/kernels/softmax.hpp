@@ -11,6 +11,13 @@ namespace {
 
 INLINE int line_length(const Panel* panel) { return panel->width < LANES ? LANES : panel->width; }
 
+// Combines the lanes that belong to the same row, if there are several.
+template <class Combine>
+INLINE Floats across_row(const Panel* panel, Floats vector, Combine combine) {
+  if (panel->width >= LANES) return vector;
+  return panel->width == 4 ? across_lanes<4>(vector, combine) : across_lanes<8>(vector, combine);
+}
+
 // exp(x) = power * exp(rest), with `power` a power of two and |rest| <= ln(2) / 2.
 struct Reduced {
   Floats power, rest;
@@ -25,11 +32,19 @@ INLINE Reduced reduce(Floats x) {
   return {(Floats)((Bits)rounded << 23), x - (rounded - ROUNDER) * 0.693147181f};
 }
 
-// For x <= 0. Both polynomials here are minimax fits of the relative error.
+// For x <= 0. The polynomials here are minimax fits of the relative error.
 INLINE Floats exp(Floats x) {
+#if defined(__AVX512F__)  // one instruction takes the fraction, and another applies the whole part
+  Floats power = x * 1.44269504f;
+  Floats f = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Floats high = (0.0018671304f * f + 0.00901702978f) * f + 0.0557999127f;
+  Floats two_to_f = ((high * f + 0.240164444f) * f + 0.693151295f) * f + 1.0f;
+  return _mm512_maskz_scalef_ps(0xffff, two_to_f, power);
+#else
   auto [power, r] = reduce(x);
   Floats high = (0.00829022937f * r + 0.0418983921f) * r + 0.166676402f;
   return power * (((high * r + 0.499991447f) * r + 0.999999702f) * r + 1.0f);
+#endif
 }
 
 // By way of exp(x) - 1, which keeps its relative accuracy near 0, where 1 - exp(x) would cancel.
@@ -67,11 +82,9 @@ void hide(const Panel* panel, int lowest, int highest, int keys, float* scores) 
 // The online softmax's step: scores become probs, and row_max, row_sum and correction move on.
 void softmax(Panel* panel, int keys, float* scores) {
   constexpr int CHAINS = 4;  // separate partial results, so that no step waits for the one before
+  constexpr int SHORT_SUM = 16;  // equal terms round the same way, so a longer sum would drift
   int length = line_length(panel), count = keys * panel->width;
-  for (; count % (CHAINS * length); count += DECODE_WIDTH) {
-    store(scores + count, VectorOf<float, DECODE_WIDTH>::Type{} - INF);
-  }
-  bool shares_rows = panel->width < LANES;
+  for (; count % (CHAINS * length); count += 4) store(scores + count, VectorOf<float, 4>::Type{} - INF);
 
   for (int lane = 0; lane < length; lane += LANES) {
     Floats old_max = load(panel->row_max + lane);
@@ -82,23 +95,22 @@ void softmax(Panel* panel, int keys, float* scores) {
       }
     }
     Floats new_max = max(max(maxima[0], maxima[1]), max(maxima[2], maxima[3]));
-    if (shares_rows) {
-      new_max = across_lanes<DECODE_WIDTH>(new_max, [](Floats a, Floats b) { return max(a, b); });
-    }
+    new_max = across_row(panel, new_max, [](Floats a, Floats b) { return max(a, b); });
 
     Floats shift = new_max == -INF ? Floats{} : new_max;  // -inf - -inf would be NaN
-    Floats sums[CHAINS] = {};
-    for (int i = lane; i < count; i += CHAINS * length) {
-      UNROLL for (int c = 0; c < CHAINS; c++) {
-        Floats probs = exp(load(scores + i + c * length) - shift);
-        store(scores + i + c * length, probs);
-        sums[c] += probs;
+    Floats tile_sum = {};
+    for (int i = lane; i < count;) {
+      Floats sums[CHAINS] = {};
+      for (int step = 0; step < SHORT_SUM && i < count; step++, i += CHAINS * length) {
+        UNROLL for (int c = 0; c < CHAINS; c++) {
+          Floats probs = exp(load(scores + i + c * length) - shift);
+          store(scores + i + c * length, probs);
+          sums[c] += probs;
+        }
       }
+      tile_sum += (sums[0] + sums[1]) + (sums[2] + sums[3]);
     }
-    Floats tile_sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    if (shares_rows) {
-      tile_sum = across_lanes<DECODE_WIDTH>(tile_sum, [](Floats a, Floats b) { return a + b; });
-    }
+    tile_sum = across_row(panel, tile_sum, [](Floats a, Floats b) { return a + b; });
 
     Floats correction = exp(old_max - shift);
     store(panel->row_max + lane, new_max);

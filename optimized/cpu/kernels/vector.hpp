@@ -18,6 +18,7 @@
 
 // A register tile stays in registers only if every loop over it is unrolled, in one function.
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace {
@@ -47,7 +48,7 @@ INLINE void store(void* target, Vector vector) {
   __builtin_memcpy(target, &vector, sizeof vector);
 }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
+INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
