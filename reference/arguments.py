@@ -25,7 +25,8 @@ def float_array(name: str, value: Any) -> Array:
 
 def operand(name: str, value: Any, layout: str) -> Array:
     """Q, K or V as a (batch, heads, length, dim) view."""
-    array = float_array(name, value)
+    usual = type(value) is np.ndarray and value.dtype in FORMATS and value.flags.aligned
+    array: Array = value if usual else float_array(name, value)
     if array.ndim != 4:
         axes = "heads, length" if layout == "bhsd" else "length, heads"
         raise ValueError(f"{name} has shape {array.shape}; it needs 4 axes: (batch, {axes}, dim)")
@@ -34,13 +35,15 @@ def operand(name: str, value: Any, layout: str) -> Array:
 
 def matching_shapes(q: Array, k: Array, v: Array, *, paged: bool) -> None:
     batch, heads, _, dim = q.shape
-    if k.shape[3] != dim:
-        raise ValueError(f"q has head size {dim} but k has {k.shape[3]}; they must be equal")
-    if k.shape[2] != v.shape[2]:
-        raise ValueError(f"k holds {k.shape[2]} keys but v holds {v.shape[2]}; check `layout`")
+    k_batch, k_heads, keys, k_dim = k.shape
+    v_batch, v_heads, values, _ = v.shape
+    if k_dim != dim:
+        raise ValueError(f"q has head size {dim} but k has {k_dim}; they must be equal")
+    if keys != values:
+        raise ValueError(f"k holds {keys} keys but v holds {values}; check `layout`")
     if paged and len(k) != len(v):
         raise ValueError(f"k has {len(k)} pages but v has {len(v)}; they must be equal")
-    for name, (own_batch, own_heads, _, _) in (("k", k.shape), ("v", v.shape)):
+    for name, own_batch, own_heads in ("k", k_batch, k_heads), ("v", v_batch, v_heads):
         if own_batch != batch and not paged:
             raise ValueError(f"q has batch size {batch} but {name} has {own_batch}")
         if heads % own_heads if own_heads else heads:
@@ -60,6 +63,8 @@ def integer(name: str, value: Any) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnladder.reference import arguments
-from attnladder.reference.formats import F16, F32, F64, FP8, Array, DType, float_dtype
+from attnladder.reference.formats import F16, F32, F64, Array, DType, float_dtype
 from attnladder.reference.memory import require_memory
 
 
@@ -32,6 +32,10 @@ class Band(NamedTuple):
         i = np.arange(rows.start, rows.stop)[:, None]
         j = np.arange(keys.start, keys.stop)
         return (j >= i + self.lowest) & (j <= np.minimum(i + self.highest, self.kv_len - 1))
+
+
+def _clamp(value: int, floor: int, ceiling: int) -> int:
+    return floor if value < floor else ceiling if value > ceiling else value
 
 
 class Result(NamedTuple):
@@ -98,9 +102,11 @@ class Problem:
         if self.requested_dtype is not None:
             self.out_dtype: DType = self.requested_dtype
         else:
-            self.out_dtype = F16 if self.q.dtype in FP8 else self.q.dtype
+            self.out_dtype = F16 if self.q.itemsize == 1 else self.q.dtype  # FP8 gives f16
+        out_bytes = self.out_dtype.itemsize
+        self.needs_float64 = 8 in (self.q.itemsize, self.k.itemsize, self.v.itemsize, out_bytes)
         # The 16 bytes are each row's lse and max. A batch costs its band even when it is empty.
-        row_bytes = self.v_dim * self.out_dtype.itemsize + 16
+        row_bytes = self.v_dim * out_bytes + 16
         require_memory("the output", (batch, heads or 1, queries or 1), row_bytes)
 
         self.scale = 1 / math.sqrt(dim or 1)
@@ -122,9 +128,11 @@ class Problem:
         self.mask = None if mask is None else arguments.mask_view(mask, scores_shape)
         self.bias = None if bias is None else arguments.bias_view(bias, scores_shape)
         self.sinks = None if sinks is None else arguments.sink_logits(sinks, heads)
-        self.q_descale = arguments.descale_view("q_descale", q_descale, batch, heads)
-        self.k_descale = arguments.descale_view("k_descale", k_descale, batch, self.k.shape[1])
-        self.v_descale = arguments.descale_view("v_descale", v_descale, batch, self.v.shape[1])
+        self.q_descale = self.k_descale = self.v_descale = None
+        if not q_descale is k_descale is v_descale is None:
+            self.q_descale = arguments.descale_view("q_descale", q_descale, batch, heads)
+            self.k_descale = arguments.descale_view("k_descale", k_descale, batch, self.k.shape[1])
+            self.v_descale = arguments.descale_view("v_descale", v_descale, batch, self.v.shape[1])
 
         self.threads = None if threads is None else arguments.integer("threads", threads)
         if self.threads is not None and self.threads < 1:
@@ -153,19 +161,15 @@ class Problem:
         if self.causal:
             right = 0
         floor, ceiling = -self.queries, self.keys
-        counts = self.kv_len or (self.keys,) * self.batch
-        return [
-            Band(
-                count,
-                floor if left is None else min(max(past - left, floor), ceiling),
-                ceiling if right is None else min(max(past + right, floor), ceiling),
-            )
-            for count, past in zip(counts, self.past_len, strict=True)
-        ]
 
-    @property
-    def needs_float64(self) -> bool:
-        return F64 in (self.q.dtype, self.k.dtype, self.v.dtype, self.out_dtype)
+        def band(count: int, past: int) -> Band:
+            lowest = floor if left is None else _clamp(past - left, floor, ceiling)
+            highest = ceiling if right is None else _clamp(past + right, floor, ceiling)
+            return Band(count, lowest, highest)
+
+        if self.kv_len is None and len(set(self.past_len)) == 1:  # one band serves every batch
+            return [band(self.keys, self.past_len[0])] * self.batch
+        return list(map(band, self.kv_len or (self.keys,) * self.batch, self.past_len))
 
     def k_head(self, head: int) -> int:
         return int(head // (self.heads // self.k.shape[1]))
@@ -202,5 +206,5 @@ class Problem:
             out = np.empty((*rows, self.v_dim), dtype)
         else:
             out = np.empty((self.batch, self.queries, self.heads, self.v_dim), dtype).swapaxes(1, 2)
-        statistics = F64 if dtype == F64 else F32
+        statistics = F64 if dtype.itemsize == 8 else F32
         return Result(out, np.empty(rows, statistics), np.empty(rows, statistics))

@@ -23,13 +23,7 @@ cdef dict FORMAT_OF = {
 cdef vector[vector[float]] VALUES = vector[vector[float]](F64)
 for dtype in formats.F16, formats.BF16, *formats.FP8:
     every_pattern = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}")
-    VALUES[FORMAT_OF[dtype]] = listed(every_pattern.view(dtype).astype(np.float32))
-
-
-cdef vector[float] listed(const float[::1] values) except *:
-    cdef vector[float] copy
-    copy.assign(&values[0], &values[0] + len(values))
-    return copy
+    VALUES[FORMAT_OF[dtype]] = every_pattern.view(dtype).astype(np.float32).tolist()
 
 
 cdef void load_row(const Tensor* tensor, const char* source, Py_ssize_t count,
@@ -66,7 +60,7 @@ cdef int describe(Tensor* tensor, array) except -1:
     for axis in range(buffer.ndim):
         tensor.stride[axis] = buffer.strides[axis]
     PyBuffer_Release(&buffer)
-    tensor.format = FORMAT_OF.get(array.dtype, BOOL)
+    tensor.format = F32 if buffer.itemsize == 4 else FORMAT_OF.get(array.dtype, BOOL)
     return 0
 
 
@@ -111,14 +105,15 @@ cdef class Call:
         describe(&self.k_descale, problem.k_descale)
         describe(&self.v_descale, problem.v_descale)
         describe(&self.page_table, problem.page_table)
-        describe(&self.out, self.result.out)
-        describe(&self.lse, self.result.lse)
-        describe(&self.row_max, self.result.row_max)
+        out, lse, row_max = self.result
+        describe(&self.out, out)
+        describe(&self.lse, lse)
+        describe(&self.row_max, row_max)
 
     cdef object finished(self):
         """The result, with `out` rounded to the problem's dtype if it is not yet."""
         out, dtype = self.result.out, self.problem.out_dtype
-        if out.dtype == dtype:
+        if out.dtype is dtype:
             return self.result
         with np.errstate(all="ignore"):  # overflow belongs in the result, not in a warning
             return self.result._replace(out=out.astype(dtype))

@@ -1,5 +1,7 @@
 """The instruction sets that this processor runs, and the loops that measure its ceilings."""
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+
 cdef list names = []
 while supported_kernels(len(names)):
     names.append(supported_kernels(len(names)).name.decode())
@@ -25,10 +27,13 @@ def multiply_add(int64_t rounds, isa=None):
     return flops
 
 
-def read(const float[::1] values, isa=None):
-    """Read the values as fast as one core can, and return their sum."""
+def read(values, isa=None):
+    """Read contiguous f32 values as fast as one core can, and return their sum."""
     cdef const Kernels* kernels = kernels_for(isa)
+    cdef Py_buffer buffer
     cdef float total
+    PyObject_GetBuffer(values, &buffer, PyBUF_SIMPLE)
     with nogil:
-        total = kernels.read(&values[0], values.shape[0])
+        total = kernels.read(<const float*>buffer.buf, buffer.len // sizeof(float))
+    PyBuffer_Release(&buffer)
     return total

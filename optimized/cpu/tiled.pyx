@@ -12,6 +12,8 @@ from attnladder.optimized.cpu.call cimport Call, Span, address, keys_for, load_r
 
 import numpy as np
 
+from attnladder.reference.memory import require_memory
+
 cdef enum:
     BLOCK_Q = 64
     BLOCK_KV = 64
@@ -25,6 +27,7 @@ cdef class Scratch:
     cdef float row_sum[BLOCK_Q]
 
     def __init__(self, dim, v_dim):
+        require_memory("the scratch of the rung 'cython-tiled'", (BLOCK_Q + BLOCK_KV, dim + v_dim), 4)
         self.q = np.empty((BLOCK_Q, dim), np.float32)
         self.k = np.empty((dim, BLOCK_KV), np.float32)
         self.v = np.empty((BLOCK_KV, v_dim), np.float32)

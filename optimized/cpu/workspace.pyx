@@ -1,6 +1,6 @@
 """The memory that the rung `cpu` works in: a few tiles for each thread, allocated once a call."""
 
-from libc.stdlib cimport free, malloc
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 
 from attnladder.reference.memory import require_memory
 
@@ -28,13 +28,13 @@ cdef class Job(Plan):
         cdef size_t all_scratch = LINE + self.threads * self.scratch_bytes, size = all_scratch
         if self.splits > 1:
             size += partial_offset(self, self.batch, 0, 0, 0) * sizeof(float)
-        self.memory = malloc(size)
+        self.memory = PyMem_RawMalloc(size)
         if not self.memory:
             raise MemoryError(f"the rung 'cpu' could not get {size} bytes of scratch")
         self.partials = <float*>(<char*>self.memory + all_scratch)
 
     def __dealloc__(self):
-        free(self.memory)
+        PyMem_RawFree(self.memory)
 
     cdef Scratch scratch_for(self, int seat) noexcept nogil:
         cdef Scratch scratch

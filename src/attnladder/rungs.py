@@ -56,7 +56,9 @@ _FASTEST_FIRST = ("cpu", "online")
 def choose(name: str, problem: Problem) -> Rung:
     """The rung with this name, or for "auto" the fastest that takes the problem."""
     if name == "auto":
-        return next(RUNGS[each] for each in _FASTEST_FIRST if not RUNGS[each].refusal(problem))
+        for each in _FASTEST_FIRST:
+            if not RUNGS[each].refusal(problem):
+                return RUNGS[each]
     rung = named(name)
     if reason := rung.refusal(problem):
         able = ", ".join(each.name for each in _LADDER if not each.refusal(problem))

@@ -53,6 +53,7 @@ DECODE = Case("decode", 12, 2, 1, 1024, 128)
 LONG_DECODE = Case("long-decode", 32, 8, 1, 32768, 128)
 TINY = Case("tiny", 14, 2, 4, 16, 64, causal=True)
 LADDER = Case("ladder", 4, 2, 1024, 1024, 64, causal=True)  # small enough for the slowest rung
+TILE_CASES = [SQUARE, PREFILL, PREFIX, DECODE]
 
 
 def _on_one_thread(case: Case) -> Case:

@@ -1,7 +1,7 @@
 """The command `attnladder bench`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
@@ -20,7 +20,6 @@ from attnladder.optimized.cpu.isa import INSTRUCTION_SETS
 from attnladder.optimized.cpu.pool import thread_limit
 
 TILE_SIZES = [8, 16, 32, 64, 128, 256]
-TILE_CASES = [cases.SQUARE, cases.PREFILL, cases.PREFIX, cases.DECODE]
 
 
 def bench(
@@ -53,7 +52,7 @@ def bench(
         steps.append(("rungs", "rungs", partial(measure.every_rung, cases.LADDER, machine, rounds)))
         steps += [
             ("tiles", "tile sizes", partial(measure.tile_sizes, each, TILE_SIZES, machine, rounds))
-            for each in TILE_CASES
+            for each in cases.TILE_CASES
         ]
     results = _with_progress(steps)
 
@@ -96,7 +95,7 @@ def _run(case: Case, machine: Machine, rounds: int) -> Measurement:
 
 
 def _with_progress(
-    steps: list[tuple[str, str, Callable[[], Measurement]]],
+    steps: Sequence[tuple[str, str, Callable[[], Measurement]]],
 ) -> dict[str, list[Measurement]]:
     results: dict[str, list[Measurement]] = {}
     console = Console(stderr=True)

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 
 WARM_UP_SECONDS = 0.02
 TURN_SECONDS = 0.04
@@ -33,7 +34,7 @@ def _call_for(duration: float, call: Callable[[], object]) -> list[float]:
     while stamps[-1] - stamps[0] < duration or len(stamps) == 1:
         call()
         stamps.append(time.perf_counter())
-    return [later - earlier for earlier, later in zip(stamps, stamps[1:], strict=False)]
+    return [later - earlier for earlier, later in pairwise(stamps)]
 
 
 def _wait_until_idle(nap: float = 0.01, most_naps: int = 50) -> None:
