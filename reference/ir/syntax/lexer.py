@@ -32,6 +32,7 @@ _TOKEN = re.compile(
       | (?P<end>\Z)""",
     re.VERBOSE | re.ASCII,
 )
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")  # in IR that was saved from a log
 _STRAY = {
     '"': "this string is not closed; is the file truncated?",
     **dict.fromkeys(
@@ -49,7 +50,7 @@ class Token(NamedTuple):
 
 class Lexer:
     def __init__(self, text: str, file: str) -> None:
-        self.text = re.sub(r"\r\n?", "\n", text)
+        self.text = re.sub(r"\r\n?", "\n", _TERMINAL_COLOUR.sub("", text))
         self.file = file
         self._line_starts = [0, *(match.end() for match in re.finditer("\n", self.text))]
         self._end = len(self.text.rstrip())

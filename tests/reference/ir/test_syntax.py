@@ -129,11 +129,20 @@ def test_a_file_cut_anywhere_is_called_truncated(text):
         "\ufeff" + PREFIX.replace("\n", "\r\n"),
         PREFIX.replace("\n", "\r"),
         PREFIX.replace("  ", "\u00a0\t"),
+        PREFIX.replace("migraphx.exp", "\x1b[1;32mmigraphx.exp\x1b[0m"),
         f"```mlir\n{PREFIX}```\n",
         f'#loc = loc("a.py":1:2)\nmodule attributes {{a.b = #x.y<[1]>}} {{\n{PREFIX}}} loc(#loc)',
         f"func.func private @print(tensor<*xf32>)\nfunc.func @other() {{\n what.ever }}\n{PREFIX}",
     ],
-    ids=["windows", "cr", "no-break spaces", "markdown", "in a module", "among other functions"],
+    ids=[
+        "windows",
+        "cr",
+        "no-break spaces",
+        "colours",
+        "markdown",
+        "in a module",
+        "among other functions",
+    ],
 )
 def test_files_as_people_save_them(saved, tmp_path):
     path = tmp_path / "saved.mlir"
