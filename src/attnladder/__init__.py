@@ -1,7 +1,39 @@
 """Attention from compiler IR down to GPU lanes, each rung checked against the one below."""
 
+from attnladder import adapters
 from attnladder.api import attention
+from attnladder.checking import check, probes, replay
+from attnladder.fp8 import dequantize, hadamard_rotate, quantize
+from attnladder.kv_cache import KVCache
+from attnladder.merging import merge
+from attnladder.program import Program, load, parse
+from attnladder.reference.ir.errors import IRError
+from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.contract import Limits
+from attnladder.reference.oracle.mistakes import MISTAKES
+from attnladder.reference.oracle.report import Report
 from attnladder.reference.precision import Precision
 from attnladder.testing import assert_attention_close
 
-__all__ = ["Precision", "assert_attention_close", "attention"]
+__all__ = [
+    "MISTAKES",
+    "Case",
+    "IRError",
+    "KVCache",
+    "Limits",
+    "Precision",
+    "Program",
+    "Report",
+    "adapters",
+    "assert_attention_close",
+    "attention",
+    "check",
+    "dequantize",
+    "hadamard_rotate",
+    "load",
+    "merge",
+    "parse",
+    "probes",
+    "quantize",
+    "replay",
+]
