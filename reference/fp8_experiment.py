@@ -53,7 +53,7 @@ METHODS = (
 )
 
 
-def errors(length: int, heads: int = 4, dim: int = 128, seed: int = 0) -> dict[str, float]:
+def errors(length: int, heads: int, dim: int = 128, seed: int = 0) -> dict[str, float]:
     """Each method's RMSE against float64. One entry in 1000 has a term of deviation 10 added."""
     rng, shape = np.random.default_rng(seed), (3, 1, heads, length, dim)
     outliers = 10 * rng.standard_normal(shape) * (rng.random(shape) < 0.001)
@@ -66,7 +66,7 @@ def errors(length: int, heads: int = 4, dim: int = 128, seed: int = 0) -> dict[s
 
 
 def main() -> None:
-    measured = {length: errors(length) for length in (1024, 4096, 8192)}
+    measured = {length: errors(length, heads=16384 // length) for length in (1024, 4096, 8192)}
     print("| method | paper |", " | ".join(f"N = {length}" for length in measured), "|")
     print("|---" * (2 + len(measured)) + "|")
     for method in METHODS:

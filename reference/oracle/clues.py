@@ -43,9 +43,7 @@ def where_wrong(trial: Trial) -> Iterator[str]:
         run = len(hit) and hit[-1] - hit[0] + 1 == len(hit)
         if run and len(hit) < wrong.shape[axis] and wrong.sum() >= 4 * len(hit):
             yield f"in {trial.case.name}, only {label} {hit[0]} to {hit[-1]} of {name} are wrong"
-    if name == "out" and wrong.any() and trial.case.empty_rows[wrong.any(3)].all():
-        yield "only fully masked rows are wrong; they must be 0"
-    elif wrong.sum() >= 8 and np.isfinite(actual[wrong]).all() and exact[wrong].all():
+    if wrong.sum() >= 8 and np.isfinite(actual[wrong]).all() and exact[wrong].all():
         actual, exact = actual[wrong], exact[wrong]
         for words, change in ("{:.4g} times", actual / exact), ("{:+.4g} from", actual - exact):
             low, middle, high = np.percentile(change, [10, 50, 90])
@@ -77,6 +75,10 @@ def read_back(subject: Subject, case: Case) -> Iterator[str]:
         yield f"{_first(seen)} is hidden, but has weight"
     elif (dropped := wrong & (weights == 0)).any():
         yield f"{_first(dropped)} is visible, but has no weight"
+    elif len(pair := np.flatnonzero(wrong.any((0, 1, 2)))) == 2 and np.allclose(
+        weights[..., pair], exact[..., pair[::-1]], rtol=0.15, atol=1e-6
+    ):
+        yield f"in the smallest case, keys {pair[0]} and {pair[1]} have each other's rows of V"
     else:
         yield from _shape_of(weights, exact)
 

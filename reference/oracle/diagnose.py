@@ -26,7 +26,14 @@ ATTEMPTS = 5  # how many failed trials the whole library is tried on
 AFFORDABLE = 100_000  # the cost of the largest case on which rival mistakes are compared
 UNKNOWN = "the result is wrong, and no known mistake reproduces it"
 _LIMITS_HINT = "if the kernel does not take such calls, say so with `limits` or `features`"
-_BY_LAYOUT = {"far": "offset_overflow", "fenced": "reads_out_of_bounds"}
+# The first of these that fails names the mistake, since it would fail the later ones too.
+_BY_LAYOUT = {
+    "fenced": "reads_out_of_bounds",
+    "bshd": "strides_ignored",
+    "transposed": "strides_ignored",
+    "sliced": "strides_ignored",
+    "far": "offset_overflow",
+}
 
 
 class _Match(NamedTuple):
@@ -47,13 +54,14 @@ class Diagnosis:
 
     def findings(self) -> Iterator[Finding]:
         self.failed.sort(key=lambda trial: trial.case.cost)
-        yield from self._bad_calls()
+        for fault in Fault.RAISES, Fault.MALFORMED, Fault.MODIFIES:
+            yield from self._bad_calls(fault)
         yield from self._unsteady()
         yield from self._cached_by_shape()
         matches = list(self._match())
-        by_layout = list(self._layouts())
+        by_rule = [*self._layouts(), *self._empty_rows()]
         yield from self._known_mistakes(matches)
-        yield from by_layout
+        yield from by_rule
         if self.failed:
             yield self._unknown()
 
@@ -63,24 +71,22 @@ class Diagnosis:
         return taken
 
     def _smallest(self, trial: Trial, alike: Callable[[Trial], bool]) -> Trial:
-        if self.limits is None or trial.case.earlier:
+        # Drift shows only among many weights.
+        if self.limits is None or trial.case.earlier or trial.fault == Fault.DRIFT:
             return trial
         return shrink(self.subject, trial, self.limits, alike)
 
-    def _bad_calls(self) -> Iterator[Finding]:
-        for fault in Fault.RAISES, Fault.MALFORMED, Fault.MODIFIES:
-            trials = self._take(lambda trial: trial.fault == fault)  # noqa: B023
-            if trials:
-                # A smaller call may raise for a reason of its own.
-                kind = trials[0].detail.rpartition("(")[2] if fault == Fault.RAISES else ""
-                smallest = self._smallest(
-                    trials[0],
-                    lambda each: each.fault == fault and each.detail.endswith(kind),  # noqa: B023
-                )
-                hints = [*clues.in_common(trials, self.passed)]
-                hints += [_LIMITS_HINT] * (fault == Fault.RAISES)
-                message = f"{MISTAKES[fault].message}: {smallest.detail}"
-                yield Finding(fault.value, message, _names(trials), smallest.case, tuple(hints))
+    def _bad_calls(self, fault: Fault) -> Iterator[Finding]:
+        if trials := self._take(lambda trial: trial.fault == fault):
+            # A smaller call may raise for a reason of its own, at another line.
+            line = trials[0].detail.rpartition("(")[2] if fault == Fault.RAISES else ""
+            smallest = self._smallest(
+                trials[0], lambda each: each.fault == fault and each.detail.endswith(line)
+            )
+            hints = [*clues.in_common(trials, self.passed)]
+            hints += [_LIMITS_HINT] * (fault == Fault.RAISES)
+            message = f"{MISTAKES[fault].message}: {smallest.detail}"
+            yield Finding(fault.value, message, _names(trials), smallest.case, tuple(hints))
 
     def _unsteady(self) -> Iterator[Finding]:
         """If one call gives different answers, then no formula explains them."""
@@ -95,7 +101,7 @@ class Diagnosis:
                 return
 
     def _cached_by_shape(self) -> Iterator[Finding]:
-        """A second call fails, and so does nothing whose lengths only one probe has."""
+        """A second call fails, and every other failure has a length that another probe had too."""
         second = next((trial for trial in self.failed if trial.case.earlier), None)
         counts = Counter(trial.case.k.shape[2] for trial in self.failed + self.passed)
         if second and all(
@@ -130,8 +136,8 @@ class Diagnosis:
         unexplained = len(self.failed)
         for support, example, trials in sorted(matches, key=lambda match: -len(match.trials)):
             hypothesis, count = support.hypothesis, len(trials)
-            firm = count >= 4 * unexplained or (count >= 4 and not support.against)
-            if unexplained and not (support.conclusive and firm):
+            firm = support.conclusive and count >= 4 and not support.against
+            if not firm and count < (4 if support.conclusive else 8) * unexplained:
                 self.failed += trials
                 self.resemblances.append(f"on {count} of them it looks as if {hypothesis.message}")
                 continue
@@ -149,19 +155,22 @@ class Diagnosis:
             return trial.case.strides != "contiguous" and not self.subject.try_on(plain).fault
 
         trials = self._take(passes_if_plain)
-        if trials:
-            # A kernel that ignores strides fails the special layouts too.
-            names = {_BY_LAYOUT.get(trial.case.strides, "strides_ignored") for trial in trials}
-            if names == {"strides_ignored", "reads_out_of_bounds"}:
-                names = {"reads_out_of_bounds"}
-            name = max(names)
-            example = next(
-                trial
-                for trial in trials
-                if _BY_LAYOUT.get(trial.case.strides, "strides_ignored") == name
-            )
-            hints = [_LIMITS_HINT] * (name == "strides_ignored")
-            yield _finding(name, trials, self._smallest(example, passes_if_plain), *hints)
+        for layout, name in _BY_LAYOUT.items():
+            if example := next((each for each in trials if each.case.strides == layout), None):
+                hints = [_LIMITS_HINT] * (name == "strides_ignored")
+                yield _finding(name, trials, self._smallest(example, passes_if_plain), *hints)
+                return
+
+    def _empty_rows(self) -> Iterator[Finding]:
+        def only_there(trial: Trial) -> bool:
+            if trial.fault != Fault.OUT:
+                return False
+            return not wrong_elements(trial)[1][~trial.case.empty_rows].any()
+
+        if trials := self._take(only_there):
+            smallest = self._smallest(trials[0], only_there)
+            is_nan = np.isnan(smallest.results["out"]).any()
+            yield _finding("empty_row_is_nan" if is_nan else "empty_row_not_zero", trials, smallest)
 
     def _unknown(self) -> Finding:
         trials = sorted(self.failed, key=lambda trial: trial.case.cost)

@@ -13,6 +13,7 @@ from attnladder.reference.oracle.trial import Fault, Trial, drifts, judge
 from attnladder.reference.precision import Precision
 
 WITNESSES = 24  # how many failed trials, and how many passed ones, rival hypotheses are tried on
+SHORT_ROW = 512
 CONCLUSIVE = 16  # this many wrong values, all reproduced, are no coincidence
 _ANY_SCALE = MISTAKES["scale_inexact"]
 
@@ -155,8 +156,10 @@ def best_hypothesis(
         # A rival is most likely to be caught out on the probes that resemble those it explains.
         common = set.intersection(*(each.case.features for each in explained))
         alike = [each for each in passed if common - {"lse"} <= each.case.features]
-        against = sum(rival.predict(each.case).ratio > 4 for each in _spread(alike, 4 * WITNESSES))
         by_output = rival.mistake._evidence == "output"
+        if not by_output:  # how rounding builds up over a long row depends on how it is split
+            alike = [each for each in alike if each.case.problem.keys <= SHORT_ROW]
+        against = sum(rival.predict(each.case).ratio > 4 for each in _spread(alike, 4 * WITNESSES))
         conclusive = by_output and any(map(_conclusive, explained))
         # A mistake may lie on only one of a kernel's paths, so firm evidence outweighs `against`.
         if len(explained) <= 2 * against and not (conclusive and len(explained) > 2):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from attnladder.reference.oracle.case import CONVENTIONS, Case
 from attnladder.reference.oracle.contract import Limits
 from attnladder.reference.oracle.diagnose import Diagnosis
@@ -24,7 +26,8 @@ def examine(
     failed = [trial for trial in trials if trial.fault and not _only_a_convention(trial)]
     # A faulty kernel fails the probes of conventions too, which then say nothing about them.
     notes = tuple(_conventions(passed if failed else trials))
-    failures = tuple(Diagnosis(subject, limits, failed, passed).findings())
+    with np.errstate(all="ignore"):  # wrong results hold NaN and infinity
+        failures = tuple(Diagnosis(subject, limits, failed, passed).findings())
     if strict:
         failures, notes = failures + notes, ()
     ratio = max((trial.ratio for trial in passed), default=0.0)

@@ -1,5 +1,6 @@
 """`check` must pass every sound kernel: ours, other libraries', and many styles of writing one."""
 
+import os
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ from support.kernels import SOUND
 HALVES_AND_SINGLE = ["f32", "f16", "bf16"]
 DTYPES = [(dtype, None) for dtype in (*HALVES_AND_SINGLE, "e4m3fn", "e4m3fnuz", "e5m2")]
 DTYPES += [("f16", "e4m3fn"), ("bf16", "e5m2"), ("f32", "bf16")]
+SEEDS = range(int(os.environ.get("CHECK_SEEDS", 1)))
 slow = pytest.mark.slow
 
 
@@ -30,15 +32,16 @@ slow = pytest.mark.slow
     ids=str,
 )
 def test_every_rung_in_strict_mode(rung, dtypes, seed):
-    al.check(
-        partial(al.attention, rung=rung),
-        dtype=dtypes[0],
-        kv_dtype=dtypes[1],
-        features=FEATURES,
-        precision=al.Precision(probs=F32),
-        strict=True,
-        seed=seed,
-    ).raise_if_failed()
+    for more in SEEDS:
+        al.check(
+            partial(al.attention, rung=rung),
+            dtype=dtypes[0],
+            kv_dtype=dtypes[1],
+            features=FEATURES,
+            precision=al.Precision(probs=F32),
+            strict=True,
+            seed=seed + more * len(DTYPES),
+        ).raise_if_failed()
 
 
 @slow
@@ -46,7 +49,9 @@ def test_every_rung_in_strict_mode(rung, dtypes, seed):
 @pytest.mark.parametrize("kernel", SOUND)
 def test_sound_kernels_in_other_styles(kernel, dtype):
     features = FEATURES if dtype == "f32" else ["causal", "sinks", "lse"]
-    al.check(kernel, dtype=dtype, features=features, seed=SOUND.index(kernel)).raise_if_failed()
+    for more in SEEDS:
+        seed = SOUND.index(kernel) + more * len(SOUND)
+        al.check(kernel, dtype=dtype, features=features, seed=seed).raise_if_failed()
 
 
 @slow
@@ -57,36 +62,44 @@ def test_pytorch(backend, dtype):
     kernel = al.adapters.from_sdpa(torch.nn.functional.scaled_dot_product_attention)
     backends = torch.nn.attention.SDPBackend
     with torch.nn.attention.sdpa_kernel([getattr(backends, backend), backends.MATH]):
-        al.check(kernel, dtype=dtype, features=kernel.features, arrays="torch").raise_if_failed()
+        for seed in SEEDS:
+            report = al.check(
+                kernel, dtype=dtype, features=kernel.features, arrays="torch", seed=seed
+            )
+            report.raise_if_failed()
 
 
 JAX_FEATURES = ["causal", "window", "gqa", "kv_len", "mask", "bias", "scale"]
 
 
 def jax_attention(q, k, v, causal=False, past_len=0, window=None, kv_len=None, **options):
-    import jax
-
-    def attend(q, k, v, kv_len, arrays):
-        return jax.nn.dot_product_attention(
-            *(array.swapaxes(1, 2) for array in (q, k, v)),
-            is_causal=causal,
-            key_value_seq_lengths=kv_len,
-            local_window_size=window and tuple(1 << 20 if x is None else x for x in window),
-            scale=scale,
-            **arrays,
-        ).swapaxes(1, 2)
-
-    scale = options.pop("scale", None)
-    return jax.jit(attend)(q, k, v, kv_len, options)
+    # Not under jit, where the CPU backend refuses f16.
+    out = peer("jax").nn.dot_product_attention(
+        *(array.swapaxes(1, 2) for array in (q, k, v)),
+        is_causal=causal,
+        key_value_seq_lengths=kv_len,
+        local_window_size=window and tuple(1 << 20 if side is None else side for side in window),
+        **options,
+    )
+    return out.swapaxes(1, 2)
 
 
 @slow
-@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("dtype", HALVES_AND_SINGLE)
 def test_jax(dtype):
+    """JAX compiles for each shape, so the default is a sample of the probes."""
     peer("jax")
-    limits = al.Limits(alignment="start")
-    report = al.check(
-        jax_attention, dtype=dtype, features=JAX_FEATURES, limits=limits, arrays="jax"
-    )
-    report.raise_if_failed()
-    assert "empty_row_averages_v" in [note.mistake for note in report.notes]
+    stride, limits = int(os.environ.get("JAX_PROBE_STRIDE", 24)), al.Limits(alignment="start")
+    for seed in SEEDS:
+        probes = al.probes(
+            dtype=dtype, features=JAX_FEATURES, limits=limits, arrays="jax", seed=seed
+        )
+        for probe in probes[HALVES_AND_SINGLE.index(dtype) % stride :: stride]:
+            probe(jax_attention)
+
+
+def test_jax_s_empty_rows_are_a_note():
+    peer("jax")
+    probes = al.probes(dtype="f32", features=["mask"], arrays="jax")
+    (probe,) = (each for each in probes if str(each) == "mask-hides-some-rows")
+    assert [note.mistake for note in probe(jax_attention).notes] == ["empty_row_averages_v"]

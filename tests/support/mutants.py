@@ -6,6 +6,7 @@ It shares no code with the library of mistakes, so it shows how the probes fare 
 
 import inspect
 
+import ml_dtypes
 import numpy as np
 
 f32 = np.float32
@@ -145,6 +146,16 @@ MUTANTS = {
     "descale by the wrong head": ("descale gqa", "v_descale[b, vh]", "v_descale[b, h % v.shape[1]]", None),
     "lse left in base 2": ("lse", "np.log2(total)) / LOG2E", "np.log2(total))", "lse_base2"),
     "lse through f16": ("lse", _RETURN, "lse = lse.astype(np.float16).astype(f32); " + _RETURN, "lse_narrowed"),
+    "accumulator in f16": ("", "acc * alpha[:, None] + P @ V, m_new", "(acc * alpha[:, None] + P @ V).astype(np.float16).astype(f32), m_new", "narrow_accumulator"),
+    "scores in f16": ("", "S = Q @ K.T * f32(factor)", "S = (Q @ K.T * f32(factor)).astype(np.float16).astype(f32)", "narrow_logits"),
+    "low bits of P cleared": ("", "P = (P * p_scale)", "P = ((P * p_scale).view(np.int32) & -(1 << 23 - ml_dtypes.finfo(q.dtype).nmant)).view(f32)", "truncation"),
+    "max from zero": ("", "m, d, acc = np.full(len(i), -np.inf, f32)", "m, d, acc = np.full(len(i), 0, f32)", "max_starts_at_zero"),
+    "no max": ("", "m_new = np.maximum(m, S.max(1))", "m_new = np.zeros(len(i), f32)", "no_max"),
+    "no rescale": ("", "acc * alpha[:, None] + P @ V", "acc + P @ V", "accumulator_not_rescaled"),
+    "masked with -1e4": ("causal", "j <= pos[:, None], S, -np.inf", "j <= pos[:, None], S, -1e4", "finite_mask_value"),
+    "whole tiles only": ("", "if causal else n_valid", "if causal else n_valid // BN * BN", "ragged_tile_dropped"),
+    "padding in the sum": ("", "d = d * alpha + P.sum(1)", "d = d * alpha + P.sum(1) + (BN - len(j) and (BN - len(j)) * np.exp2(-m_safe))", "padding_in_denominator"),
+    "two rows of V swapped": ("", _LOAD, _LOAD + _THEN + "V = V[np.r_[:5, 9, 6:9, 5, 10:len(V)]] if len(V) > 9 else V", None),
     "output clamped": ("", _RETURN, "out = out.clip(-1000, 1000); " + _RETURN, None),
     "K cached by shape": ("", "B, H, M, D = q.shape", "B, H, M, D = q.shape; k = SCRATCH.setdefault(k.shape, k.copy())", "stale_state"),
     "mask cached by shape": ("causal", "left, right =", "past_len = SCRATCH.setdefault((M, N), past_len) if causal else 0; left, right =", "stale_state"),
@@ -156,6 +167,6 @@ def mutant(name):
     _, text, replacement, _ = MUTANTS[name]
     source = inspect.getsource(gpu_style)
     assert source.count(text) == 1, text
-    names = {**globals(), "SCRATCH": {}}
+    names = {**globals(), "ml_dtypes": ml_dtypes, "SCRATCH": {}}
     exec(source.replace(text, replacement), names)
     return names["gpu_style"]

@@ -100,14 +100,14 @@ class HeadSizeTailDropped(Flash):
 
     def cache(self, name: str) -> Array:
         dim = self.problem.dim
-        read = np.arange(dim) < (dim // self.width * self.width or dim)
+        read = np.arange(dim) < dim // self.width * self.width
         return super().cache(name) * read if name == "k" else super().cache(name)
 
 
 @mistake("the queries after the last whole tile of {tile} are never written", tile=TILES)
 class RaggedRowsUnwritten(Flash):
     def store(self, out: Array) -> Array:
-        written = self.problem.queries // self.tile * self.tile or self.problem.queries
+        written = self.problem.queries // self.tile * self.tile
         return super().store(np.where(self.rows() < written, out, 0))
 
 

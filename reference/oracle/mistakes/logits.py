@@ -167,9 +167,7 @@ class SinksIgnored(Flash):
         return super().sinks() - np.inf
 
 
-@mistake(
-    "the sink is counted once for each tile or split of {keys} keys", "sinks", keys=(*TILES, 512)
-)
+@mistake("the sink is counted once for each tile or split of {keys} keys", "sinks", keys=TILES)
 class SinkPerSplit(Flash):
     keys: int
 

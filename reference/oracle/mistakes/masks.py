@@ -7,6 +7,10 @@ from attnladder.reference.oracle.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import TILES, mistake
 
 
+def _end_of_tile(index: Array, tile: int) -> Array:
+    return np.asarray(index // tile * tile + tile - 1)
+
+
 @mistake("causal is aligned top-left: past_len is ignored", "causal")
 class CausalTopLeft(Flash):
     def last_causal_key(self) -> Array:
@@ -46,13 +50,15 @@ class CausalIgnored(Flash):
 @mistake("causal hides whole tiles of {tile} keys, but nothing within one", "causal", tile=TILES)
 class DiagonalTileUnmasked(Flash):
     def last_causal_key(self) -> Array:
-        return super().last_causal_key() | (self.tile - 1)
+        return _end_of_tile(super().last_causal_key(), self.tile)
 
 
 @mistake("causal forgets past_len when it skips tiles of {tile} keys", "causal", tile=TILES)
 class TileSkipIgnoresPastLen(Flash):
     def last_causal_key(self) -> Array:
-        return np.asarray(np.minimum(super().last_causal_key(), self.rows() | (self.tile - 1)))
+        return np.asarray(
+            np.minimum(super().last_causal_key(), _end_of_tile(self.rows(), self.tile))
+        )
 
 
 @mistake("the mask counts queries from the start of their tile of {tile}", "causal", tile=TILES)
@@ -187,5 +193,4 @@ class FirstKeyDropped(Flash):
 @mistake("the keys after the last whole tile of {tile} are dropped", tile=TILES)
 class RaggedTileDropped(Flash):
     def kv_len(self) -> Array:
-        kv_len = super().kv_len()
-        return np.where(kv_len < self.tile, kv_len, kv_len // self.tile * self.tile)
+        return np.asarray(super().kv_len() // self.tile * self.tile)

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Literal
 
 from attnladder.reference.formats import FORMATS, DType, float_dtype
 from attnladder.reference.oracle.flash import Flash
 from attnladder.reference.oracle.trial import Kernel
 
-TILES = (64, 128, 32, 16, 256, 8)
+TILES = (64, 128, 32, 16, 256, 8, 48, 96, 512)
 
 # How a diagnosis recognises a mistake: its output is the kernel's; or its errors are as large,
 # since two kernels never round alike; or a rule about the kernel's behaviour names it.
@@ -50,11 +51,13 @@ def mistake(
     **settings: Iterable[Any],
 ) -> Callable[[type[Flash]], Mistake]:
     """Make a subclass of `Flash` a mistake. A setting lists the values that a diagnosis tries."""
-    variants = tuple({name: value} for name, values in settings.items() for value in values)
+    variants = tuple(
+        dict(zip(settings, values, strict=True)) for values in product(*settings.values())
+    )
 
     def wrap(model: type[Flash]) -> Mistake:
         name = re.sub(r"(?<!^)(?=[A-Z])", "_", model.__name__).lower()
         applies = tuple(map(float_dtype, dtypes))
-        return Mistake(name, features, applies, message, model, variants or ({},), evidence)
+        return Mistake(name, features, applies, message, model, variants, evidence)
 
     return wrap

@@ -75,16 +75,20 @@ class MaxBeforeMask(Flash):
 
 
 @mistake(
-    "hidden keys are {how} a finite value such as -5e4, not -inf, so they can outweigh the others",
+    "hidden keys are {how} a finite value such as {value:g}, not -inf, so they can gain weight",
     "causal",
-    how=("set to", "lowered by"),
+    how=("set to", "offset by"),
+    value=(-5e4, -1e4, -1e3, -100.0, -1e5),
 )
 class FiniteMaskValue(Flash):
     how: str
+    value: float
 
     def logits(self, visible: Array) -> Array:
         unmasked = super().logits(np.asarray(True))
-        return np.where(visible, unmasked, (unmasked if self.how == "lowered by" else 0) - 5e4)
+        return np.where(
+            visible, unmasked, (unmasked if self.how == "offset by" else 0) + self.value
+        )
 
     def values(self, visible: Array) -> Array:
         return np.nan_to_num(self.cache("v"))
@@ -134,6 +138,16 @@ class EmptyRowSeesHiddenKeys(Flash):
     def visible(self) -> Array:
         visible = super().visible()
         return np.asarray(visible | ~visible.any(3, keepdims=True))
+
+
+@mistake(
+    "a fully masked row is not 0: look for a finite stand-in for -inf, or an unwritten row",
+    "mask",
+    evidence="behaviour",
+)
+class EmptyRowNotZero(Flash):
+    def normalise(self, acc: Array, row_sum: Array) -> Array:
+        return np.where(row_sum == 0, self.cache("v")[:, :, :1], acc / row_sum)
 
 
 @mistake("the zeros that pad the last tile of {tile} keys count in the denominator", tile=TILES)

@@ -4,8 +4,10 @@ import pytest
 
 import attnladder as al
 from attnladder.reference.formats import BF16, E4M3FN, F16, F32
-from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.contract import FEATURES, declare
+from attnladder.reference.oracle.draft import Recipe
 from attnladder.reference.oracle.flash import Flash
+from attnladder.reference.oracle.hypotheses import Hypothesis
 from attnladder.reference.oracle.scoring import diagnose, probe_cases, usual_tests
 from attnladder.reference.oracle.trial import Subject
 from support.cases import random_case
@@ -51,6 +53,19 @@ def test_the_kernel_that_they_all_alter_is_sound():
             out, lse = Flash()(*arrays, return_lse=True, **options)
             out = out.swapaxes(1, 2) if "layout" in options else out
             al.assert_attention_close(out, *arrays, lse=lse, **options)
+
+
+@pytest.mark.parametrize("dtypes", [("f32", None), ("bf16", "e4m3fnuz"), ("e4m3fn", None)], ids=str)
+def test_a_diagnosis_can_try_any_mistake_on_any_call(dtypes):
+    contract = declare(*dtypes, FEATURES)
+    uses = {name: None for name in FEATURES if FEATURES[name]}
+    full = Recipe("full", 3, 20, uses=uses, batch=2, heads=(6, 3, 2), dim=8, v_dim=4)
+    for recipe in full, Recipe("least", 1, 1, heads=(1, 1, 1), dim=1):
+        case = recipe.case(contract, 0)
+        for mistake in al.MISTAKES.values():
+            if mistake._evidence != "behaviour":
+                for settings in mistake._variants:
+                    assert Hypothesis(mistake, settings).predict(case).results, mistake
 
 
 def test_the_usual_tests_see_a_gross_mistake_and_miss_a_fine_one():
