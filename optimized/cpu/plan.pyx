@@ -14,7 +14,7 @@ from attnladder.reference import formats
 cdef enum:
     PREFILL_BLOCK_KV = 128
     DECODE_BLOCK_KV = 256
-    MOST_DECODE_ROWS = 12
+    LONG_DOT_PRODUCT = 128  # from here on, summing across the lanes costs little beside it
     BLOCK_FLOATS = 1 << 16  # a task's q and acc: 256 KiB, which is half of a small L2 cache
     WORK_PER_THREAD = 400_000  # multiply-adds; less is done before another thread can help
     TASKS_PER_THREAD = 8  # enough that no thread idles for long at the end
@@ -35,7 +35,7 @@ cdef class Plan(Call):
         self.group = gcd(self.heads_per_k, self.heads_per_v) or 1
         self.groups = self.heads // self.group
         self.rows = self.queries * self.group
-        self.decodes = self.rows <= MOST_DECODE_ROWS
+        self.decodes = self.rows <= DECODE_WIDTH * (2 if self.dim >= LONG_DOT_PRODUCT else 1)
         self.block_kv = block_kv or (DECODE_BLOCK_KV if self.decodes else PREFILL_BLOCK_KV)
         self.products = &self.kernels.decode if self.decodes else &self.kernels.prefill
         self.width = DECODE_WIDTH if self.decodes else self.kernels.prefill_width

@@ -44,7 +44,7 @@ cdef enum:
     MAX_THREADS = 256
     POLLS_PER_CLOCK_READ = 32
 
-cdef double SPIN_SECONDS = 200e-6  # waking a thread takes as long as a small decode step
+cdef double SPIN_SECONDS = 150e-6  # waking a thread takes as long as a small decode step
 cdef double SIGNAL_CHECK_SECONDS = 0.05
 
 # Only the caller that set `taken` writes these.
@@ -54,8 +54,9 @@ cdef void* current_job
 cdef pthread_t workers[MAX_THREADS]
 cdef int started
 cdef CpuSet worker_cpus
+cdef double last_job_end
 
-cdef atomic[int] free_seats, working, cancelled
+cdef atomic[int] free_seats, working, cancelled, back_to_back
 cdef pthread_mutex_t sleep_lock
 cdef pthread_cond_t seats_offered
 
@@ -87,6 +88,7 @@ cpdef int thread_limit(requested=None) except -1:
 
 cdef int run_in_parallel(Work work, void* job, int threads) except -1 nogil:
     """Call `work` on this thread and on up to `threads - 1` others, and wait for them all."""
+    global last_job_end
     cdef Seat seat = sit(0, threads > 1 and not taken.exchange(1))
     if seat.shared:
         offer_seats(work, job, threads - 1)
@@ -100,6 +102,7 @@ cdef int run_in_parallel(Work work, void* job, int threads) except -1 nogil:
             free_seats.store(0)
             while working.load():
                 sched_yield()
+            last_job_end = now()
             taken.store(0)
         set_float_mode(seat.float_mode)
     return 0
@@ -140,6 +143,10 @@ cdef void offer_seats(Work work, void* job, int seats) noexcept nogil:
     for i in range(placed, started):
         confine(workers[i], &cpus)
 
+    # Workers spin only while jobs come close together. A gap means that other work runs between
+    # them, whose threads need the CPUs; and a thread that slept gets its CPU back sooner.
+    back_to_back.store(now() - last_job_end < SPIN_SECONDS)
+
     current_work, current_job = work, job
     cancelled.store(0)
     pthread_mutex_lock(&sleep_lock)
@@ -164,7 +171,10 @@ cdef void* serve(void* unused) noexcept nogil:
     cdef int index
     cdef Seat seat
     while True:
-        wait_for_a_seat()
+        if not spin_for_a_seat():
+            sleep_until_offered()
+            if free_seats.load() <= 0:
+                continue  # too late for that job, but the next may be close behind
         working.fetch_add(1)  # before taking the seat, so that the caller cannot leave in between
         index = free_seats.fetch_sub(1)
         if index > 0:
@@ -173,14 +183,17 @@ cdef void* serve(void* unused) noexcept nogil:
         working.fetch_sub(1)
 
 
-cdef void wait_for_a_seat() noexcept nogil:
-    cdef double spin_until = now() + SPIN_SECONDS
-    while now() < spin_until:
-        if free_seats.load() > 0:
-            return
-        sched_yield()
-    pthread_mutex_lock(&sleep_lock)
+cdef bint spin_for_a_seat() noexcept nogil:
+    cdef double until = now() + SPIN_SECONDS
     while free_seats.load() <= 0:
+        if not back_to_back.load() or now() > until:
+            return False
+    return True
+
+
+cdef void sleep_until_offered() noexcept nogil:
+    pthread_mutex_lock(&sleep_lock)
+    if free_seats.load() <= 0:
         pthread_cond_wait(&seats_offered, &sleep_lock)
     pthread_mutex_unlock(&sleep_lock)
 
