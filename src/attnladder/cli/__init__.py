@@ -9,11 +9,12 @@ import typer
 from attnladder.bench.command import bench
 from attnladder.cli.check import check
 from attnladder.cli.climb import climb
+from attnladder.cli.layout import layout
 from attnladder.cli.run import run
 from attnladder.cli.rungs import rungs
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (climb, run, check, bench, rungs):
+for command in (climb, run, check, bench, rungs, layout):
     app.command()(command)
 
 
