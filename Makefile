@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-COMPILED := $(shell find optimized -name '*.pyx' -o -name '*.pxd' -o -name '*.cpp' -o -name '*.hpp' \
+COMPILED := $(shell find optimized/cpu -name '*.pyx' -o -name '*.pxd' -o -name '*.cpp' -o -name '*.hpp' \
 	-o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: install demo test test-all lint clean

@@ -1,0 +1,1 @@
+"""The GPU rungs. Each is one source that runs on a device, or on the host in the emulator."""

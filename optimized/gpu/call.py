@@ -1,0 +1,65 @@
+"""A `Problem` as the struct `Call` of kernels/call.cuh, wherever its arrays are."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32, Array, DType
+from attnladder.reference.problem import Problem
+
+_FORMAT_CODES = {dtype: code for code, dtype in enumerate((F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2))}
+_TENSOR = np.dtype(
+    [("data", "u8"), ("stride", "i8", 4), ("format", "i4"), ("is_wide", "i4")], align=True
+)
+_TENSORS = "q", "k", "v", "mask", "bias", "out"
+_POINTERS = "lse", "row_max", "bands", "per_head", "page_table"
+_SIZES = "heads", "k_group", "v_group", "queries", "dim", "v_dim", "page_size", "pages"
+CALL = np.dtype(
+    [
+        *((name, _TENSOR) for name in _TENSORS),
+        *((name, "u8") for name in _POINTERS),
+        *((name, "i4") for name in _SIZES),
+        ("softcap", "f4"),
+    ],
+    align=True,
+)
+
+
+def tables(problem: Problem) -> dict[str, Array]:
+    """The small arrays that a kernel looks its batch and head up in."""
+    per_head = np.empty((problem.batch, problem.heads, 3))
+    per_head[...] = problem.scale, 1, -np.inf
+    descales = (problem.q_descale, 0), (problem.k_descale, 0), (problem.v_descale, 1)
+    for descale, column in descales:
+        if descale is not None:
+            per_head[..., column] *= descale.repeat(problem.heads // descale.shape[1], 1)
+    if problem.sinks is not None:
+        per_head[..., 2] = problem.sinks
+    found = {"bands": np.array(problem.bands, np.int32), "per_head": per_head.astype(F32)}
+    return found if problem.page_table is None else found | {"page_table": problem.page_table}
+
+
+def pack(
+    problem: Problem,
+    arrays: Mapping[str, Any],
+    dtypes: Mapping[str, DType],
+    address_of: Callable[[Any], int],
+) -> Array:
+    """`dtypes` says what the arrays hold, since FP8 may travel as bytes."""
+    call = np.zeros((), CALL)
+    for name, array in arrays.items():
+        address = address_of(array)
+        if name in _POINTERS:
+            call[name] = address
+            continue
+        *outer, inner = array.strides
+        is_wide = inner == array.itemsize and not any(offset % 16 for offset in (address, *outer))
+        call[name] = address, array.strides, _FORMAT_CODES.get(dtypes[name], 0), is_wide
+    pages = 0 if problem.page_table is None else problem.page_table.shape[1]
+    groups = (problem.heads // cache.shape[1] for cache in (problem.k, problem.v))
+    sizes = problem.heads, *groups, problem.queries, problem.dim, problem.v_dim
+    for name, size in zip(_SIZES, (*sizes, problem.k.shape[2], pages), strict=True):
+        call[name] = size
+    call["softcap"] = problem.softcap
+    return call

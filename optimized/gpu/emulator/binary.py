@@ -1,0 +1,70 @@
+"""A compiled kernel: its parameters, its shared arrays, and the source line behind an address."""
+
+import ctypes
+import itertools
+import re
+import subprocess
+from pathlib import Path
+
+from attnladder.optimized.gpu.emulator import build, runtime
+from attnladder.optimized.gpu.emulator.runtime import Parameter, Region
+
+
+class Binary:
+    def __init__(self, path: Path, code: str, *, traced: bool) -> None:
+        self._path, self._code = path, code
+        position = ctypes.addressof(ctypes.c_char.in_dll(runtime.library(), "emu_position"))
+        self._library = ctypes.CDLL(str(path))
+        self.entry = ctypes.cast(self._library.emu_entry, ctypes.c_void_p).value or 0
+        self._library.emu_parameters.restype = ctypes.POINTER(Parameter)
+        listed = self._library.emu_parameters()
+        self.parameters = list(itertools.takewhile(lambda each: each.bytes, listed))
+        self.regions = [Region(b"threadIdx", position, 64, False, False, False)]
+        if traced:
+            self.regions = self._own_regions() + self.regions
+
+    def _own_regions(self) -> list[Region]:
+        listing = _output("nm", "--demangle", "--print-size", "--defined-only", self._path)
+        symbols = [
+            (int(offset, 16), int(size or "0", 16), kind, name)
+            for offset, size, kind, name in re.findall(
+                r"(?m)^(\w+) (?:(\w{2,}) )?(\w) (.*)$", listing
+            )
+        ]
+        offsets = {name: offset for offset, _, _, name in symbols}
+        self._base = self.entry - offsets["emu_entry"]
+        regions = []
+        for offset, size, kind, name in symbols:
+            if size and kind in "bBdDuV" and not name.startswith(("completed", "__")):
+                shared = offset % build.SHARED_SPACING == 0
+                label = f"{'shared ' * shared}`{name.rpartition('::')[2]}`"
+                regions.append(
+                    Region(label.encode(), self._base + offset, size, shared, True, True)
+                )
+        return [
+            *regions,
+            Region(b"a constant", self._base, offsets["_DYNAMIC"], False, False, False),
+        ]
+
+    def line_of(self, return_address: int) -> tuple[str, int]:
+        """The innermost line that is the kernel's own, and not a wrapper's."""
+        offset = return_address - 1 - self._base
+        frames = _output("addr2line", "--inlines", "--basenames", "-e", self._path, hex(offset))
+        places = re.findall(r"(?m)^(.*):(\d+)", frames)
+        file, line = next((place for place in places if place[0] != "host.h"), ("?", 0))
+        return file, int(line)
+
+    def text_of(self, file: str, line: int) -> str:
+        current, number = build.KERNEL_FILE, 1
+        for text in self._code.split("\n"):
+            if directive := re.match(r'#line (\d+) "(.*)"', text):
+                number, current = int(directive[1]), directive[2]
+            elif (current, number) == (file, line):
+                return text.strip()
+            else:
+                number += 1
+        return ""
+
+
+def _output(*command: str | Path) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,77 @@
+// A `Problem` as a kernel sees it, and the steps that every kernel shares. call.py fills it in.
+
+struct Tensor {
+  char* data;  // null for an absent mask or bias
+  long long stride[4];  // in bytes
+  int format;
+  int is_wide;  // rows are contiguous and start on 16-byte boundaries
+
+  __device__ char* at(long long batch, long long head, long long row, long long column) const {
+    return data + batch * stride[0] + head * stride[1] + row * stride[2] + column * stride[3];
+  }
+};
+
+struct Band {  // query i sees key j when j < kv_len and lowest <= j - i <= highest
+  int kv_len, lowest, highest;
+};
+
+struct Head {
+  float score_scale, value_scale, sink;
+};
+
+struct Call {
+  Tensor q, k, v, mask, bias, out;
+  float *lse, *row_max;  // (batch, heads, queries)
+  const Band* bands;  // (batch)
+  const Head* per_head;  // (batch, heads)
+  const long long* page_table;  // (batch, pages), or null
+  int heads, k_group, v_group, queries, dim, v_dim, page_size, pages;
+  float softcap;
+};
+
+constexpr float LOG2_E = 1.44269504f;
+
+// One block's share: some query rows of one head, and the keys [start, stop) that they can see.
+struct Work {
+  int batch, head, first_row, start, stop;
+  Band band;
+  Head constants;
+};
+
+__device__ inline Work find_work(const Call& call, int block_q) {
+  int row_blocks = (call.queries + block_q - 1) / block_q;
+  int matrix = blockIdx.x / row_blocks;
+  Work work;
+  work.batch = matrix / call.heads;
+  work.head = matrix % call.heads;
+  // The last rows go first: under a causal mask they have the most keys.
+  work.first_row = (row_blocks - 1 - blockIdx.x % row_blocks) * block_q;
+  work.band = call.bands[work.batch];
+  work.constants = call.per_head[matrix];
+  work.start = max(0, work.first_row + work.band.lowest);
+  work.stop = min(work.band.kv_len, min(work.first_row + block_q, call.queries) + work.band.highest);
+  return work;
+}
+
+// The score plus its bias, or -inf if the row does not see the key.
+__device__ inline float masked(const Call& call, const Work& work, float score, int row, int key,
+                               int bias_format) {
+  bool in_band = key - row >= work.band.lowest && key - row <= work.band.highest;
+  if (!in_band || row >= call.queries || key >= work.stop) return MINUS_INFINITY;
+  if (call.mask.data && !*call.mask.at(work.batch, work.head, row, key)) return MINUS_INFINITY;
+  if (!call.bias.data) return score;
+  return score + load_float(call.bias.at(work.batch, work.head, row, key), bias_format);
+}
+
+// What to subtract from a row's logits. An empty row has max -inf, and -inf - -inf is NaN.
+__device__ inline float finite_or_zero(float row_max) { return row_max == MINUS_INFINITY ? 0 : row_max; }
+
+// Scores stay in natural units until the max is subtracted, so that a huge bias cannot overflow.
+__device__ inline float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+
+__device__ inline void store_statistics(const Call& call, const Work& work, int row, float row_max,
+                                        float row_sum) {
+  long long index = (static_cast<long long>(work.batch) * call.heads + work.head) * call.queries + row;
+  call.lse[index] = row_max + logf(row_sum);
+  call.row_max[index] = row_max;
+}

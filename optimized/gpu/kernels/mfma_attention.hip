@@ -1,0 +1,118 @@
+// The kernel that the three MFMA rungs share. Each gives it `mfma`, `probs_operand` and
+// `values_operand`.
+//
+// An MFMA's result is laid out like its operand B, never like A. So both products run transposed,
+//     S^T = K @ Q^T        O^T = V^T @ P^T
+// and a lane stays with one query throughout. Of the rows of a result, it holds runs of 4, which
+// the lane groups take in turn.
+
+constexpr int PER_RESULT = SIZE * SIZE / LANES;  // a lane's share of one SIZE x SIZE result
+constexpr int KEY_TILES = BLOCK_KV / SIZE, DIM_TILES = DIM / SIZE;
+constexpr int LANE_KEYS = BLOCK_KV / GROUPS;
+
+// The row of the i-th value that a lane holds, over results that are stacked.
+__device__ inline int held_row(int i, int group) { return (i / 4 * GROUPS + group) * 4 + i % 4; }
+
+__device__ inline Words<2> half_of(Words<4> words, int half) {
+  return {words.word[2 * half], words.word[2 * half + 1]};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call call) {
+  __shared__ __align__(16) char k_tile[BLOCK_KV * DIM * BYTES];
+  __shared__ __align__(16) char v_tile[DIM * BLOCK_KV * BYTES];
+
+  const Work work = find_work(call, BLOCK_Q);
+  const int lane = threadIdx.x % LANES, column = lane % SIZE, group = lane / SIZE;
+  const int wave_row = work.first_row + threadIdx.x / LANES * SIZE, row = wave_row + column;
+
+  // Q stays in registers. Q and K may take the dims in any order, so long as it is the same one: a
+  // lane takes 16 bytes at a time, and gives them to two instructions.
+  Fragment<OPERAND_FORMAT, PER_CHUNK> q[CHUNKS / GROUPS];
+#pragma unroll
+  for (int c = 0; c < CHUNKS / GROUPS; c++) {
+    q[c].fetch(call.q, work.batch, work.head, row, call.queries, (c * GROUPS + group) * PER_CHUNK);
+  }
+
+  float row_max = MINUS_INFINITY, row_sum = 0;  // row_sum covers this lane's keys alone, until the end
+  float acc[DIM_TILES][PER_RESULT] = {};
+  NextTile next;
+  next.fetch(call, work, work.start);
+
+  for (int first_key = work.start; first_key < work.stop; first_key += BLOCK_KV) {
+    __syncthreads();  // every wave is done with the last tile
+    next.stage(k_tile, v_tile);
+    __syncthreads();  // this tile is whole
+    next.fetch(call, work, first_key + BLOCK_KV);
+
+    // The least and the greatest key - row in this wave's part of the tile.
+    const int least = first_key - (wave_row + SIZE - 1), greatest = first_key + BLOCK_KV - 1 - wave_row;
+    if (wave_row >= call.queries || least > work.band.highest || greatest < work.band.lowest) continue;
+
+    float scores[LANE_KEYS];
+#pragma unroll
+    for (int tile = 0; tile < KEY_TILES; tile++) {
+      float result[PER_RESULT] = {};
+#pragma unroll
+      for (int c = 0; c < CHUNKS / GROUPS; c++) {
+        Words<4> k = load<4>(k_tile + k_offset(tile * SIZE + column, c * GROUPS + group));
+        mfma(half_of(k, 0), half_of(q[c].words, 0), result);
+        mfma(half_of(k, 1), half_of(q[c].words, 1), result);
+      }
+#pragma unroll
+      for (int i = 0; i < PER_RESULT; i++) scores[tile * PER_RESULT + i] = result[i] * work.constants.score_scale;
+    }
+
+    const bool on_edge = least < work.band.lowest || greatest > work.band.highest || first_key + BLOCK_KV > work.stop;
+    if (on_edge || call.mask.data || call.bias.data) {
+#pragma unroll
+      for (int i = 0; i < LANE_KEYS; i++) {
+        scores[i] = masked(call, work, scores[i], row, first_key + held_row(i, group), BIAS_FORMAT);
+      }
+    }
+
+    // The online softmax. A query's keys are spread over the groups, so only its max crosses lanes.
+    float new_max = row_max;
+#pragma unroll
+    for (int i = 0; i < LANE_KEYS; i++) new_max = fmaxf(new_max, scores[i]);
+#pragma unroll
+    for (int bits = SIZE; bits < LANES; bits *= 2) new_max = fmaxf(new_max, shuffle_xor(new_max, bits));
+    const float shift = finite_or_zero(new_max), correction = fast_exp(row_max - shift);
+    float probs[LANE_KEYS], tile_sum = 0;
+#pragma unroll
+    for (int i = 0; i < LANE_KEYS; i++) {
+      float prob = fast_exp(scores[i] - shift);
+      tile_sum += prob;
+      probs[i] = prob * PROBS_SCALE;
+    }
+    row_sum = row_sum * correction + tile_sum;
+    row_max = new_max;
+#pragma unroll
+    for (int i = 0; i < DIM_TILES * PER_RESULT; i++) acc[i / PER_RESULT][i % PER_RESULT] *= correction;
+
+#pragma unroll
+    for (int step = 0; step < BLOCK_KV / STEP; step++) {
+      const Words<2> p = probs_operand(probs + step * STEP / GROUPS, lane);
+#pragma unroll
+      for (int tile = 0; tile < DIM_TILES; tile++) {
+        mfma(values_operand(v_tile, tile * SIZE + column, step, group), p, acc[tile]);
+      }
+    }
+  }
+
+#pragma unroll
+  for (int bits = SIZE; bits < LANES; bits *= 2) row_sum += shuffle_xor(row_sum, bits);
+  if (row >= call.queries) return;
+  if (group == 0) store_statistics(call, work, row, row_max, row_sum);
+  const float factor = work.constants.value_scale / (PROBS_SCALE * row_sum);
+  constexpr int WIDTH = bytes_of(OUT_FORMAT);
+#pragma unroll
+  for (int i = 0; i < DIM_TILES * PER_RESULT; i += 4) {  // a run of 4 dims is one store
+    Words<WIDTH> run = {};
+#pragma unroll
+    for (int e = 0; e < 4; e++) {
+      float out = row_sum == 0 ? 0 : acc[i / PER_RESULT][i % PER_RESULT + e] * factor;
+      run.word[e * WIDTH / 4] |= narrow(out, OUT_FORMAT) << e * WIDTH % 4 * 8;
+    }
+    store(call.out.at(work.batch, work.head, row, held_row(i, group)), run);
+  }
+}

@@ -1,0 +1,142 @@
+"""A student's own kernel: it runs, its work is counted, and each fault names its line."""
+
+import numpy as np
+import pytest
+
+from attnladder.emulator import CompileError, KernelFault, RawKernel
+from attnladder.optimized.gpu.emulator import build
+
+TRANSPOSE = """
+extern "C" __global__ void transpose(const float* x, float* y, int n) {
+  __shared__ float tile[32][32 + PADDING];
+  int row = blockIdx.y * 32, column = blockIdx.x * 32;
+  tile[threadIdx.y][threadIdx.x] = x[(row + threadIdx.y) * n + column + threadIdx.x];
+  __syncthreads();
+  y[(column + threadIdx.y) * n + row + threadIdx.x] = tile[threadIdx.x][threadIdx.y];
+}"""
+SUM = """
+template <class T> __global__ void sum(const T* x, T* total, T scale) {
+  extern __shared__ T partial[];
+  T value = scale * x[blockIdx.x * blockDim.x + threadIdx.x];
+  for (int step = warpSize / 2; step; step /= 2) value += __shfl_down_sync(~0ull, value, step);
+  if (threadIdx.x % warpSize == 0) partial[threadIdx.x / warpSize] = value;
+  __syncthreads();
+  if (threadIdx.x < blockDim.x / warpSize) atomicAdd(total, partial[threadIdx.x]);
+}"""
+
+
+def run(body, threads=64, blocks=1):
+    """`body` starts on line 2. `x` is 0, 1, 2, ... and `t` the thread."""
+    head = "__global__ void f(float* x) { __shared__ float a[64], b[64]; int t = threadIdx.x;"
+    x = np.arange(64, dtype=np.float32)
+    RawKernel(f"{head}\n{body}\n}}", "f")((blocks,), (threads,), (x,))
+    return x
+
+
+@pytest.mark.parametrize(("padding", "conflicts"), [(0, 4 * 32 * 31), (1, 0)])
+def test_a_transpose_and_its_counts(padding, conflicts):
+    x = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
+    y = np.zeros_like(x)
+    kernel = RawKernel(TRANSPOSE, "transpose", (f"-DPADDING={padding}", "--use_fast_math"))
+    counts = kernel((2, 2), (32, 32), (x, y, 64))
+    np.testing.assert_array_equal(y, x.T)
+    assert counts.global_bytes_read == counts.global_bytes_written == x.nbytes
+    assert counts.shared_bytes_read == counts.shared_bytes_written == x.nbytes
+    assert (counts.barriers, counts.bank_conflicts) == (4, conflicts)
+
+
+@pytest.mark.parametrize(("wave_size", "shuffles"), [(32, 3 * 4 * 5), (64, 3 * 2 * 6)])
+def test_a_template_with_shuffles_atomics_and_dynamic_shared_memory(wave_size, shuffles):
+    x, total = np.arange(384, dtype=np.float32), np.zeros(1, np.float32)
+    kernel = RawKernel(SUM, "sum<float>", wave_size=wave_size)
+    counts = kernel((3,), (128,), (x, total, np.float32(2)), shared_mem=16)
+    assert (total[0], counts.shuffles) == (2 * x.sum(), shuffles)
+    with pytest.raises(KernelFault, match=r"byte 4 of dynamic shared memory, which has 4"):
+        kernel((3,), (128,), (x, total, np.float32(2)), shared_mem=4)
+
+
+@pytest.mark.parametrize(
+    ("body", "message", "line"),
+    [
+        ("a[t] = t;\nx[t] = a[(t + 32) % 64];", "missing barrier.* shared `a`", 2),
+        ("a[t] = t;\nx[t] = a[t ^ 1];", "missing barrier: thread 1 writes .* thread 0 read", 2),
+        ("a[t] = t;\n__syncthreads();\nx[t] = a[t % 32];\na[t] = 0;", "missing barrier", 4),
+        ("a[0] = t;", "missing barrier: thread 1 writes .* thread 0 wrote", 2),
+        ("if (t < 32)\n__syncthreads();", "divergent barrier.*thread 32, which has returned", 3),
+        ("if (t % 2) __syncthreads();\nelse __syncthreads();", "barrier.*waits elsewhere", 3),
+        ("if (t % 2) x[t] = __shfl_xor_sync(~0u, t, 1);", "divergent shuffle", 2),
+        ("if (t % 2) __syncwarp();\n__syncthreads();", "divergent vote", 2),
+        ("x[t + 1] = 0;", "thread 63 writes 4 bytes at byte 256 of argument 0, which has 256", 2),
+        ("\nx[t] = x[t - 1];", "thread 0 reads 4 bytes at byte -4 of argument 0", 3),
+        ("x[t * 100000000ll] = 0;", "out of bounds: thread 1 writes", 2),
+        ("a[t + 1] = 0;", "out of bounds: thread 63 indexes an array with 64", 2),
+        ("float* volatile p = a;\np[t + 1] = 0;", "byte 256 of shared `a`, which has 256", 3),
+        ("float own[4];\nown[t] = 1; x[t] = own[0];", "indexes an array with 4", 3),
+        (
+            "if (t) b[t] = 1;\n__syncthreads();\nx[t] = b[t];",
+            "unwritten .* byte 0 of shared `b`",
+            4,
+        ),
+        ("if (!blockIdx.x) a[t] = 1;\nx[t] = a[t];", r"unwritten .* in block \(1, 0, 0\)", 3),
+        ("store(x + 1, load<4>(x));", "misaligned: thread 0 moves 16 bytes at byte 4", 2),
+        ("x[t] = 1 / t;", "division by zero", 2),
+        ("float c[4];\nmfma_f16({}, {}, c);", "needs a full wave of 64 lanes", 3),
+    ],
+)
+def test_faults(body, message, line):
+    with pytest.raises(KernelFault, match=message) as caught:
+        run(body, blocks=2)
+    assert (caught.value.file, caught.value.line) == ("kernel.cu", line)
+    assert body.split("\n")[line - 2] in str(caught.value)
+    assert run("x[t] += 1;")[-1] == 64  # and the process goes on
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("a[t] = t;\n__syncwarp();\nx[t] = a[t ^ 1];", np.arange(64) ^ 1),
+        ("if (t >= 8) return;\na[t] = t; __syncwarp(255); x[t] = a[7 - t];", np.r_[7:-1:-1, 8:64]),
+        ("if (t % 32 < 2) x[t] = __shfl_xor_sync(3, t, 1);", np.r_[1, 0, 2:32, 33, 32, 34:64]),
+        ("x[t] = __shfl_up_sync(~0u, t, 1, 4);", np.arange(64) - (np.arange(64) % 4 > 0)),
+        ("x[t] = __popc(__ballot_sync(~0u, t < 35));", [32] * 32 + [3] * 32),
+        ("static const float table[] = {5, 7}; x[t] = table[t % 2];", [5, 7] * 32),
+    ],
+)
+def test_sound_kernels_raise_no_alarm(body, expected):
+    np.testing.assert_array_equal(run(body), expected)
+
+
+def test_arguments_are_checked():
+    kernel, x = RawKernel(SUM, "sum<float>"), np.zeros(32, np.float32)
+    for args, message in [
+        ((x, x), "takes 3 arguments"),
+        ((x, x, 2.0), "argument 2 must be one np.float32, not float64"),
+        ((x.astype(float), x, np.float32(1)), "points to float32, but the array is float64"),
+        (([0.0], x, np.float32(1)), "takes a NumPy array"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            kernel((1,), (32,), args, shared_mem=4)
+    with pytest.raises(KernelFault, match="read-only: thread 0 writes to argument 1"):
+        kernel((1,), (32,), (x, np.broadcast_to(np.float32(0), 1), np.float32(1)), shared_mem=4)
+    with pytest.raises(ValueError, match="the most is 1024"):
+        kernel((1,), (64, 64), (x, x, np.float32(1)))
+
+
+def test_a_compile_error_has_the_kernels_own_line():
+    with pytest.raises(CompileError, match=r"kernel\.cu:3:.*nothing"):
+        run("\nx[t] = nothing;")
+
+
+def test_without_tracing_it_still_runs_and_says_so(monkeypatch):
+    monkeypatch.setattr(build, "why_no_tracing", lambda: "no binutils")
+    with pytest.warns(UserWarning, match="neither checked nor counted: no binutils"):
+        kernel = RawKernel(SUM, "sum<float>")
+    x, total = np.ones(64, np.float32), np.zeros(1, np.float32)
+    counts = kernel((1,), (64,), (x, total, np.float32(1)), shared_mem=8)
+    assert (total[0], counts.shuffles, counts.shared_bytes_read) == (64, 10, None)
+
+
+def test_a_build_is_cached(monkeypatch):
+    run("x[t] = 3;")
+    monkeypatch.setattr(build, "_compile", lambda *arguments: pytest.fail("it compiled again"))
+    assert run("x[t] = 3;")[0] == 3
