@@ -23,7 +23,8 @@ cdef dict FORMAT_OF = {
 cdef vector[vector[float]] VALUES = vector[vector[float]](F64)
 for dtype in formats.F16, formats.BF16, *formats.FP8:
     every_pattern = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}")
-    VALUES[FORMAT_OF[dtype]] = every_pattern.view(dtype).astype(np.float32).tolist()
+    with np.errstate(invalid="ignore"):  # some patterns are signalling NaNs
+        VALUES[FORMAT_OF[dtype]] = every_pattern.view(dtype).astype(np.float32).tolist()
 
 
 cdef void load_row(const Tensor* tensor, const char* source, Py_ssize_t count,
@@ -149,6 +150,7 @@ cdef class Call:
         if self.bias.data:
             load_row(&self.bias,
                      address(&self.bias, batch, head, query) + key * self.bias.stride[3], 1, &bias)
-        if self.mask.data and not address(&self.mask, batch, head, query)[key * self.mask.stride[3]]:
-            return -INFINITY
+        if self.mask.data:
+            if not address(&self.mask, batch, head, query)[key * self.mask.stride[3]]:
+                return -INFINITY
         return -INFINITY if bias == -INFINITY else score + bias

@@ -44,7 +44,7 @@ cdef class Scratch:
     cdef Sum[::1] acc
 
     def __init__(self, dim, v_dim):
-        require_memory("the scratch of the rung 'cython-scalar'", (4, dim + v_dim), 4)
+        require_memory("the scratch of 'cython-scalar'", (4, dim + v_dim), 4)
         self.q, self.k = np.empty((2, dim), np.float32)
         self.v = np.empty(v_dim, np.float32)
         self.acc = np.empty(v_dim, [("total", np.float32), ("excess", np.float32)])

@@ -18,7 +18,7 @@ from attnladder.optimized.cpu.pool cimport Seat, keep_going, run_in_parallel
 from attnladder.optimized.cpu.workspace cimport Job, Scratch, round_up
 
 cdef enum:
-    STREAMS = 4
+    STREAMS = 4  # see list_rows
 
 
 def cpu(problem, *, isa=None, block_kv=None):
@@ -71,7 +71,9 @@ cdef inline void fold_tile(Job job, const Task* task, int p, Span tile, Tile k, 
     cdef Span seen = overlap(tile, keys_for_rows(job, task, first_row, panel.rows))
     cdef int count = seen.stop - seen.start
     cdef bint dense = job.bias.data or job.mask.data
-    if count == 0 or (dense and not load_bias(job, task, first_row, panel.rows, seen, scratch.bias)):
+    if count == 0:
+        return
+    if dense and not load_bias(job, task, first_row, panel.rows, seen, scratch.bias):
         return
     trim(&k, seen.start - tile.start, count)
     trim(&v, seen.start - tile.start, count)
@@ -131,32 +133,33 @@ cdef Tile fetch(Job job, const Task* task, const Tensor* cache, Py_ssize_t heads
     cdef int streams = STREAMS if job.decodes and in_any_order(job, task, tile) else 1
     list_rows(job, cache, task.batch, head, tile, streams, count, rows)
 
-    # The list runs on into the next tile, for the microkernels to prefetch.
-    cdef Py_ssize_t lead = PREFETCH_KEYS if cache.format == F32 else 2 * PREFETCH_KEYS
+    # The list runs on into the next tile, for the microkernels to prefetch. Decode looks a few keys
+    # ahead. Prefill takes long enough over a tile to fetch all of the next.
+    cdef Py_ssize_t lead = count
+    if job.decodes:
+        lead = min(count, PREFETCH_KEYS if cache.format == F32 else 2 * PREFETCH_KEYS)
     cdef Span following = Span(tile.stop, tile.stop + count)
-    lead = min(lead, count) if job.decodes else count
     list_rows(job, cache, task.batch, head, following if following.stop <= keys.stop else tile,
               streams, lead, rows + count)
     cdef Tile stored = Tile(rows, rows + lead, count, dim, cache.stride[3], cache.format)
-
-    cdef Py_ssize_t padded_dim = round_up(dim, job.kernels.lanes)
-    cdef bint in_place = cache.stride[3] == cache.itemsize
-    if job.decodes:
-        in_place &= dim == padded_dim
-    else:  # rows that lie far apart evict one another, which costs more than a copy if reused
-        in_place &= cache.format == F32 and not job.page_table.data
-        in_place &= cache.stride[2] == dim * cache.itemsize
-    if in_place:
+    if reads_in_place(job, cache, dim):
         return stored
 
-    cdef const char** ahead = stored.ahead
     stored.ahead = rows + min(lead, PREFETCH_KEYS)
     job.kernels.widen(&stored, copy)
+    cdef Py_ssize_t padded_dim = round_up(dim, job.kernels.lanes)
     for j in range(count):
         rows[j] = <const char*>(copy + j * padded_dim)
+    return Tile(rows, rows + lead, count, padded_dim if job.decodes else dim, sizeof(float), F32)
+
+
+cdef inline bint reads_in_place(Job job, const Tensor* cache, Py_ssize_t dim) noexcept nogil:
+    if cache.stride[3] != cache.itemsize:
+        return False
     if job.decodes:
-        return Tile(rows, rows, count, padded_dim, sizeof(float), F32)
-    return Tile(rows, ahead, count, dim, sizeof(float), F32)
+        return dim % job.kernels.lanes == 0
+    # Prefill reuses a tile, and rows that lie far apart would evict one another from the cache.
+    return cache.format == F32 and cache.stride[2] == dim * 4 and not job.page_table.data
 
 
 cdef inline bint in_any_order(Job job, const Task* task, Span tile) noexcept nogil:
@@ -182,7 +185,8 @@ cdef inline void list_rows(Job job, const Tensor* cache, Py_ssize_t batch, Py_ss
             if job.page_table.data:
                 page = (<int64_t*>address(&job.page_table, batch, key // job.page_size, 0))[0]
                 slot = key % job.page_size
-            row, run = address(cache, page, head, slot), min(job.page_size - slot, count // streams - listed)
+            row = address(cache, page, head, slot)
+            run = min(job.page_size - slot, count // streams - listed)
             for j in range(run):
                 rows[(listed + j) * streams + stream] = row + j * stride
             key, listed = key + run, listed + run

@@ -27,7 +27,7 @@ cdef class Scratch:
     cdef float row_sum[BLOCK_Q]
 
     def __init__(self, dim, v_dim):
-        require_memory("the scratch of the rung 'cython-tiled'", (BLOCK_Q + BLOCK_KV, dim + v_dim), 4)
+        require_memory("the scratch of 'cython-tiled'", (BLOCK_Q + BLOCK_KV, dim + v_dim), 4)
         self.q = np.empty((BLOCK_Q, dim), np.float32)
         self.k = np.empty((dim, BLOCK_KV), np.float32)
         self.v = np.empty((BLOCK_KV, v_dim), np.float32)
@@ -98,7 +98,7 @@ cdef void fold_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
 
     cdef float shift = 0 if new_max == -INFINITY else new_max  # -inf - -inf would be NaN
     cdef float probs[BLOCK_KV]
-    cdef double tile_sum = 0
+    cdef double tile_sum = 0  # in f32, equal terms would all round the same way
     for j in range(count):
         probs[j] = expf(scores[j] - shift)
         tile_sum += probs[j]

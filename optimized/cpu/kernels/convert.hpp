@@ -229,7 +229,9 @@ bool load_bias(const Tile* bias, const Tile* mask, int rows, int keys, float* me
   }
   for (int row = 0; row < rows; row++) {
     Ints visible = {};
-    for (int key = 0; key < keys; key += LANES) visible |= load(merged + row * stride + key) != -INF;
+    for (int key = 0; key < keys; key += LANES) {
+      visible |= load(merged + row * stride + key) != -INF;
+    }
     for (int lane = 0; lane < LANES; lane++) {
       if (visible[lane]) return true;
     }
@@ -250,9 +252,10 @@ INLINE void store_scaled(const float* row, ptrdiff_t dim, float factor, char* ou
 
 // out = row * factor, in f32, f16 or bf16.
 void store_row(const float* row, ptrdiff_t dim, float factor, Format format, char* out) {
-  if (format == F16) return store_scaled(row, dim, factor, out, [](Floats x) { return to_f16(x); });
-  if (format == BF16) return store_scaled(row, dim, factor, out, [](Floats x) { return to_bf16(x); });
-  store_scaled(row, dim, factor, out, [](Floats x) { return x; });
+  auto store_as = [=](auto narrow) { store_scaled(row, dim, factor, out, narrow); };
+  if (format == F16) return store_as([](Floats x) { return to_f16(x); });
+  if (format == BF16) return store_as([](Floats x) { return to_bf16(x); });
+  store_as([](Floats x) { return x; });
 }
 
 }  // namespace

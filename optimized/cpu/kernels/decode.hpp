@@ -133,7 +133,9 @@ void add_transposed(const float* bias, int stride, float* scores) {
   for (int key = 0; key < stride; key += LANES) {
     float interleaved[LANES * WIDTH];
     for (int i = 0; i < LANES; i++) {
-      UNROLL for (int r = 0; r < WIDTH; r++) interleaved[i * WIDTH + r] = bias[r * stride + key + i];
+      UNROLL for (int r = 0; r < WIDTH; r++) {
+        interleaved[i * WIDTH + r] = bias[r * stride + key + i];
+      }
     }
     UNROLL for (int i = 0; i < LANES * WIDTH; i += LANES) {
       float* vector = scores + key * WIDTH + i;

@@ -91,7 +91,8 @@ INLINE void transposed(const float* matrix, ptrdiff_t rows, ptrdiff_t columns, C
   for (ptrdiff_t row = 0; row < rows; row += LANES) {
     for (ptrdiff_t column = 0; column < columns; column += LANES) {
       Floats square[LANES];
-      UNROLL for (int i = 0; i < LANES; i++) square[i] = load(matrix + (row + i) * columns + column);
+      const float* corner = matrix + row * columns + column;
+      UNROLL for (int i = 0; i < LANES; i++) square[i] = load(corner + i * columns);
       transpose(square);
       UNROLL for (int i = 0; i < LANES; i++) consume((column + i) * rows + row, square[i]);
     }

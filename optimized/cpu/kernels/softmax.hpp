@@ -74,7 +74,8 @@ void hide(const Panel* panel, int lowest, int highest, int keys, float* scores) 
     Ints diagonal = load<Ints>(panel->diagonal + lane);
     for (int key = 0; key < keys; key += keys_per_line, diagonal += keys_per_line) {
       float* vector = scores + key * width + lane;
-      store(vector, (diagonal >= lowest) & (diagonal <= highest) ? load(vector) : splat(-INF));
+      Ints visible = (diagonal >= lowest) & (diagonal <= highest);
+      store(vector, visible ? load(vector) : splat(-INF));
     }
   }
 }
@@ -84,7 +85,9 @@ void softmax(Panel* panel, int keys, float* scores) {
   constexpr int CHAINS = 4;  // separate partial results, so that no step waits for the one before
   constexpr int SHORT_SUM = 16;  // equal terms round the same way, so a longer sum would drift
   int length = line_length(panel), count = keys * panel->width;
-  for (; count % (CHAINS * length); count += 4) store(scores + count, VectorOf<float, 4>::Type{} - INF);
+  for (; count % (CHAINS * length); count += 4) {  // hidden keys fill the last step
+    store(scores + count, VectorOf<float, 4>::Type{} - INF);
+  }
 
   for (int lane = 0; lane < length; lane += LANES) {
     Floats old_max = load(panel->row_max + lane);

@@ -90,7 +90,7 @@ def tile_sizes(case: Case, sizes: list[int], machine: Machine, rounds: int) -> M
 def _ours(inputs: Inputs, threads: int, isa: str, block_kv: int | None = None) -> Contender:
     """Through `attention`, as a user calls it, unless a setting that it lacks is asked for."""
     q, k, v = inputs.arrays
-    options = inputs.options | {"threads": threads}
+    options: dict[str, Any] = inputs.options | {"threads": threads}
     if isa != INSTRUCTION_SETS[0] or block_kv:
         problem = Inputs(inputs.arrays, options).problem
         return Contender(lambda: cpu(problem(), isa=isa, block_kv=block_kv).out)
