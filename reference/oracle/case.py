@@ -94,7 +94,8 @@ class Case:
         precision = precision.resolve(self.problem)
         q, k, v = (np.nan_to_num(np.abs(x.astype(np.float32))) for x in (self.q, self.k, self.v))
         product = float(q.max((0, 1, 2)).astype(float) @ k.max((0, 1, 2)))
-        total = float(v.max()) * self.problem.keys * (precision.probs_scale or 1)
+        pages = self.problem.keys // self.v.shape[2]
+        total = float(v.sum(2).max()) * pages * (precision.probs_scale or 1)
         return (
             product * max(1, abs(self.problem.scale)) > FORMATS[precision.logits].largest
             or total > FORMATS[precision.accumulator].largest

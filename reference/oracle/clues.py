@@ -23,6 +23,8 @@ _SIZES: dict[str, Callable[[Case], int]] = {
 def in_common(failed: Sequence[Trial], passed: Sequence[Trial]) -> Iterator[str]:
     """What sets the probes that failed apart from those that passed."""
     features = set.intersection(*(trial.case.features for trial in failed))
+    if all(trial.fault == Fault.OUT for trial in failed):
+        features.discard("lse")  # most probes ask for it
     others = [trial.case for trial in passed if features <= trial.case.features]
     if features and len(others) < len(passed):
         yield f"every probe that fails has {' and '.join(sorted(features))}"

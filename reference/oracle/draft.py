@@ -100,7 +100,7 @@ class Draft:
         self.precision = contract.precision
         if (self.precision.probs or contract.dtype) == F16:
             # Probes read out weights that are subnormal in f16. A sound kernel may round those
-            # after dividing by the sum, as P or as a split's output.
+            # after dividing by the sum, as JAX does.
             self.precision = replace(self.precision, normalised_probs=True)
         self.bias_dtype = F32 if contract.dtype in FP8 else contract.dtype
         self.options: dict[str, Any] = {}

@@ -15,18 +15,25 @@ from attnladder.reference.oracle.draft import Draft, Pattern
 # V chosen so that the output is the weights.
 
 
+def _one(draft: Draft) -> float:
+    """In f16 it is 64: small weights would be subnormal, and round again in a split's output."""
+    return 64.0 if draft.contract.dtype == F16 else 1.0
+
+
 def identity(draft: Draft) -> None:
     """Each head's V is another slice of the N x N identity, so each column is one key's weight."""
     batch, heads, keys, dim = draft.v.shape
     first = np.arange(batch * heads).reshape(batch, heads, 1, 1) % -(-keys // dim) * dim
-    draft.v[...] = np.arange(keys)[:, None] == first + np.arange(dim)
+    draft.v[...] = _one(draft) * (np.arange(keys)[:, None] == first + np.arange(dim))
 
 
 def comb(draft: Draft) -> None:
     """Each key feeds one column. Shuffling the columns makes a misplaced row or tile of V show."""
     batch, heads, keys, dim = draft.v.shape
     columns = draft.rng.random((batch, heads, -(-keys // dim), dim)).argsort(3)
-    draft.v[...] = columns.reshape(batch, heads, -1, 1)[:, :, :keys] == np.arange(dim)
+    draft.v[...] = _one(draft) * (
+        columns.reshape(batch, heads, -1, 1)[:, :, :keys] == np.arange(dim)
+    )
 
 
 def edges(draft: Draft) -> None:
@@ -37,7 +44,7 @@ def edges(draft: Draft) -> None:
     beside = [key for cut in cuts for key in (cut - 1, cut) if 0 <= key < keys]
     chosen = list(dict.fromkeys([*beside, *map(int, draft.rng.integers(keys, size=(dim,)))]))[:dim]
     draft.v[...] = 0
-    draft.v[:, :, chosen, range(len(chosen))] = 1
+    draft.v[:, :, chosen, range(len(chosen))] = _one(draft)
     draft.q[:, :, 1::2] = 0  # the sum of these rows is N, which f16 may not hold
 
 

@@ -61,6 +61,11 @@ class PrescaledQuery(_Narrowed):
 class NarrowAccumulator(_Narrowed):
     stage = "accumulator"
 
+    def rounding(self, declared: Precision) -> Precision:
+        # Left alone, these two would follow the accumulator.
+        wide = replace(declared, logits=declared.logits or F32, softmax=declared.softmax or F32)
+        return super().rounding(wide)
+
 
 @mistake(
     "the errors are those of P rounded to {dtype}" + _DECLARE.format(stage="probs"),
