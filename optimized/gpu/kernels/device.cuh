@@ -21,7 +21,7 @@ __device__ inline void store(void* address, Words<N> words) {
 #ifdef __HIP_DEVICE_COMPILE__
 
 __device__ inline unsigned shuffle(unsigned value, int lane) {
-  return __builtin_amdgcn_ds_bpermute(4 * lane, value);
+  return __builtin_amdgcn_ds_bpermute(4 * lane, value);  // it names the lane by a byte address
 }
 __device__ inline float shuffle_xor(float value, int bits) { return __shfl_xor(value, bits); }
 __device__ inline float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -36,13 +36,15 @@ __device__ inline unsigned pack_f16(float low, float high) {
 
 #ifdef __gfx942__
 __device__ inline unsigned pack_e4m3fnuz(float a, float b, float c, float d) {
-  return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, __builtin_amdgcn_cvt_pk_fp8_f32(a, b, 0, false), true);
+  int low = __builtin_amdgcn_cvt_pk_fp8_f32(a, b, 0, false);
+  return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, low, true);  // fills the high half, and keeps the low
 }
 
 // acc += A @ B. The accumulator's length picks the instruction: 4 for 16 x 16, and 16 for 32 x 32.
 #define DEFINE_MFMA(name, N, Operand, builtin)                                                  \
   __device__ inline void name(Words<2> a, Words<2> b, float(&acc)[N]) {                         \
-    float __attribute__((ext_vector_type(N))) c;                                                \
+    using Result = float __attribute__((ext_vector_type(N)));                                   \
+    Result c;                                                                                   \
     for (int i = 0; i < N; i++) c[i] = acc[i];                                                  \
     c = builtin(__builtin_bit_cast(Operand, a), __builtin_bit_cast(Operand, b), c, 0, 0, 0);    \
     for (int i = 0; i < N; i++) acc[i] = c[i];                                                  \
