@@ -1,4 +1,4 @@
-"""One check for each kind of argument. Only `Problem` calls these."""
+"""One check for each kind of argument."""
 
 import math
 import operator
@@ -25,6 +25,8 @@ def float_array(name: str, value: Any) -> Array:
 
 def operand(name: str, value: Any, layout: str) -> Array:
     """Q, K or V as a (batch, heads, length, dim) view."""
+    if layout not in ("bhsd", "bshd"):
+        raise ValueError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
     usual = type(value) is np.ndarray and value.dtype in FORMATS and value.flags.aligned
     array: Array = value if usual else float_array(name, value)
     if array.ndim != 4:
@@ -128,7 +130,7 @@ def pages_in_pool(table: Array, kv_len: tuple[int, ...] | None, pool: Array) -> 
         raise ValueError("page_table needs kv_len, the count of valid keys in each batch")
     all_pages, _, page_size, _ = pool.shape
     outside = table.view(np.uint64) >= all_pages  # unsigned, so that negative is outside too
-    if outside.any():
+    if np.count_nonzero(outside):
         outside &= np.arange(table.shape[1]) * page_size < np.array(kv_len)[:, None]
         for batch, page in np.argwhere(outside):
             raise ValueError(

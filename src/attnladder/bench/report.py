@@ -53,7 +53,7 @@ def _cells(measured: Measurement) -> dict[str, str]:
     if measured.share:
         cells["of FMA"] = f"{measured.share['fma']:.0%}"
         cells["of reads"] = f"{measured.share['read']:.0%}"
-    verdicts = {name: f"{ratio:.2f}x" for name, ratio in measured.speedup.items()}
+    verdicts = {name: f"{ratio:#.3g}x" for name, ratio in measured.speedup.items()}
     for name, verdict in (verdicts | dict.fromkeys(measured.wrong, "WRONG")).items():
         cells[name if name in EVERY_PEER else "against itself"] = verdict
     return cells
