@@ -14,7 +14,15 @@ import numpy as np
 from attnladder.reference.formats import F32, FORMATS, Array
 from attnladder.reference.memory import require_memory
 
-_DAMAGED = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError, RuntimeError)
+_DAMAGED = (
+    ValueError,
+    OverflowError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+    RuntimeError,
+)
 
 
 def load_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:

@@ -62,8 +62,6 @@ def hadamard_rotate(x: Any, *, seed: int = 0) -> Array:
 
 
 def _by_head(x: Array, layout: str) -> Array:
-    if layout not in ("bhsd", "bshd"):
-        raise ValueError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
     return arguments.operand("a tensor with a scale per head", x, layout)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnladder.reference import arguments
+from attnladder.reference.config import NO_SETTINGS, Config
 from attnladder.reference.formats import F16, F32, F64, Array, DType, float_dtype
 from attnladder.reference.memory import require_memory
 
@@ -79,9 +80,8 @@ class Problem:
         layout: str = "bhsd",
         out_dtype: Any = None,
         threads: Any = None,
+        config: Any = None,
     ) -> None:
-        if layout not in ("bhsd", "bshd"):
-            raise ValueError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
         self.layout = layout
         self.q = arguments.operand("q", q, layout)
         self.k = arguments.operand("k", k, layout)
@@ -134,6 +134,9 @@ class Problem:
             self.k_descale = arguments.descale_view("k_descale", k_descale, batch, self.k.shape[1])
             self.v_descale = arguments.descale_view("v_descale", v_descale, batch, self.v.shape[1])
 
+        self.config: Config = NO_SETTINGS if config is None else config
+        if not isinstance(self.config, Config):
+            raise TypeError(f"config must be an attnladder.Config, not {config!r}")
         self.threads = None if threads is None else arguments.integer("threads", threads)
         if self.threads is not None and self.threads < 1:
             raise ValueError(f"threads is {threads}; it must be at least 1")

@@ -5,7 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32, Array, DType
+from attnladder.reference.formats import (
+    BF16,
+    E4M3FN,
+    E4M3FNUZ,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    FORMATS,
+    Array,
+    DType,
+)
+from attnladder.reference.ir.numerics import elementwise
 from attnladder.reference.problem import Problem
 
 _FORMAT_CODES = {dtype: code for code, dtype in enumerate((F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2))}
@@ -24,6 +36,19 @@ CALL = np.dtype(
     ],
     align=True,
 )
+
+
+def inputs(problem: Problem) -> dict[str, Array]:
+    found = {name: getattr(problem, name) for name in ("q", "k", "v", "mask", "bias")}
+    if problem.bias is not None and problem.bias.dtype == F64:
+        found["bias"] = elementwise(saturated, problem.bias)
+    return {name: array for name, array in found.items() if array is not None}
+
+
+def saturated(bias: Array) -> Array:
+    """A finite bias stays finite, since only -inf hides a key."""
+    largest = FORMATS[F32].largest
+    return np.where(np.isinf(bias), bias, bias.clip(-largest, largest)).astype(F32)
 
 
 def tables(problem: Problem) -> dict[str, Array]:

@@ -9,14 +9,14 @@ import numpy as np
 
 from attnladder.reference.formats import F32, F64, FORMATS, Array
 from attnladder.reference.ir import numerics
-from attnladder.reference.ir.definition import Role
-from attnladder.reference.ir.dialects import role_of
-from attnladder.reference.ir.ssa import Function
+from attnladder.reference.ir.dialects.fused import OFFSET
+from attnladder.reference.ir.ssa import Function, Value
 from attnladder.reference.ir.types import Type, fits, shape_text
 from attnladder.reference.memory import require_memory
 
 Dims: TypeAlias = int | Sequence[int] | Mapping[str, int | Sequence[int]] | None
 DEFAULT_SIZE = 20
+DEFAULT_LENGTH = 4
 
 
 def bind(function: Function, given: Sequence[Any]) -> list[Array]:
@@ -91,25 +91,29 @@ def random_arguments(function: Function, seed: int, dims: Dims) -> list[Array]:
     for index, shape in enumerate(drawn):
         require_memory(f"arg{index}", shape, numerics.LIVE_COPIES * F32.itemsize)
     require_memory("the sum of the arguments", [sum(map(math.prod, drawn))], F64.itemsize)
-    longest_past = _longest_past(function)
-    arrays = [_draw(rng, *each, longest_past) for each in zip(types, drawn, strict=True)]
+    longest = _longest_lengths(function)
+    arrays = [
+        _draw(rng, argument.type, shape, longest.get(argument, DEFAULT_LENGTH))
+        for argument, shape in zip(function.body.arguments, drawn, strict=True)
+    ]
     return [
         _in_buffer(array, type) if is_strided else array
         for array, type, is_strided in zip(arrays, types, strided, strict=True)
     ]
 
 
-def _longest_past(function: Function) -> int:
-    """The count of cached tokens at which the queries just fill the smallest cache."""
-    scores = [
-        op.operands[0].type.static_shape
-        for op in function.body.ops[:-1]
-        if role_of(op.result) in (Role.SOFTMAX, Role.REDUCE_MAX)
-    ]
-    return min((max(shape[-1] - shape[-2], 0) for shape in scores if len(shape) > 1), default=4)
+def _longest_lengths(lifted: Function) -> dict[Value, int]:
+    """For each value that a mask's edge is computed from, the length that fills the cache."""
+    longest: dict[Value, int] = {}
+    for op in reversed(lifted.body.ops):
+        limits = [longest[value] for value in op.results if value in longest]
+        for limit in [op.attributes["full"]] if op.name == OFFSET else limits:
+            for value in op.operands:
+                longest[value] = min(limit, longest.get(value, limit))
+    return longest
 
 
-def _draw(rng: np.random.Generator, type: Type, shape: tuple[int, ...], longest_past: int) -> Array:
+def _draw(rng: np.random.Generator, type: Type, shape: tuple[int, ...], longest: int) -> Array:
     values: Any
     if type.is_float and set(type.shape) <= {1}:  # one number is a scale
         values = rng.uniform(0.05, 0.25, shape)
@@ -118,7 +122,7 @@ def _draw(rng: np.random.Generator, type: Type, shape: tuple[int, ...], longest_
     elif type.dtype.itemsize == 1:  # a mask
         values = rng.random(shape, np.float32) < 0.6
     else:  # a length
-        values = rng.integers(longest_past // 2, longest_past + 1, shape)
+        values = rng.integers(longest // 2, longest + 1, shape)
     return np.asarray(values).astype(type.dtype, copy=False)
 
 

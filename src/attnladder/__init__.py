@@ -3,10 +3,12 @@
 from attnladder import adapters
 from attnladder.api import attention
 from attnladder.checking import check, probes, replay
+from attnladder.foreign import FP8Bytes
 from attnladder.fp8 import dequantize, hadamard_rotate, quantize
 from attnladder.kv_cache import KVCache
 from attnladder.merging import merge
 from attnladder.program import Program, load, parse
+from attnladder.reference.config import Config, Product
 from attnladder.reference.ir.errors import IRError
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Limits
@@ -18,10 +20,13 @@ from attnladder.testing import assert_attention_close
 __all__ = [
     "MISTAKES",
     "Case",
+    "Config",
+    "FP8Bytes",
     "IRError",
     "KVCache",
     "Limits",
     "Precision",
+    "Product",
     "Program",
     "Report",
     "adapters",

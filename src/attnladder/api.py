@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from attnladder import foreign
+from attnladder import foreign, on_device
+from attnladder.reference.config import Config
+from attnladder.reference.formats import Array
 from attnladder.reference.problem import Problem
 from attnladder.rungs import choose
 
@@ -32,6 +34,7 @@ def attention(
     return_lse: bool = False,
     rung: str = "auto",
     threads: int | None = None,
+    config: Config | None = None,
 ) -> Any:
     """Compute `softmax(scale * q @ k.T) @ v` for every batch and head.
 
@@ -61,44 +64,41 @@ def attention(
         return_lse: Also return the natural log of each row's denominator, (B, H, M).
         rung: The implementation. "auto" is the fastest that takes the problem.
         threads: The most threads that the rung "cpu" may use.
+        config: The matrix instruction and tile sizes of each product.
 
     Returns:
         `out`, (B, H, M, Dv), or `(out, lse)`. A row that sees no key has out 0, and as its lse
         its sink or `-inf`.
     """
-    template = q
-    is_foreign = not type(q) is type(k) is type(v) is np.ndarray
-    if is_foreign:
-        q, k, v, mask, bias, sinks, scale = foreign.operands(
-            q=q, k=k, v=v, mask=mask, bias=bias, sinks=sinks, scale=scale
-        ).values()
-        past_len, kv_len, page_table, q_descale, k_descale, v_descale = map(
-            foreign.to_numpy, (past_len, kv_len, page_table, q_descale, k_descale, v_descale)
-        )
-    problem = Problem(
-        q,
-        k,
-        v,
-        scale=scale,
-        causal=causal,
-        past_len=past_len,
-        kv_len=kv_len,
-        window=window,
-        mask=mask,
-        bias=bias,
-        softcap=softcap,
-        sinks=sinks,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        page_table=page_table,
-        layout=layout,
-        out_dtype=out_dtype,
-        threads=threads,
-    )
-    result = choose(rung, problem).run(problem)
-    out = result.out if layout == "bhsd" else result.out.swapaxes(1, 2)
-    if is_foreign:
-        out = foreign.like(template, out)
-        return (out, foreign.like(template, result.lse)) if return_lse else out
-    return (out, result.lse) if return_lse else out
+    options: dict[str, Any] = {
+        "scale": scale,
+        "causal": causal,
+        "past_len": past_len,
+        "kv_len": kv_len,
+        "window": window,
+        "softcap": softcap,
+        "sinks": sinks,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+        "page_table": page_table,
+        "layout": layout,
+        "out_dtype": out_dtype,
+        "threads": threads,
+        "config": config,
+    }
+    if type(q) is type(k) is type(v) is np.ndarray:
+        out, lse = _on_host(rung, Problem(q, k, v, mask=mask, bias=bias, **options))
+        return (out, lse) if return_lse else out
+
+    arrays = {"q": q, "k": k, "v": v, "mask": mask, "bias": bias}
+    options = foreign.operands(**options)
+    if on_device.is_on_gpu(q) and (result := on_device.attend(rung, arrays, options)):
+        return result if return_lse else result[0]
+    out, lse = _on_host(rung, Problem(**foreign.operands(**arrays), **options))
+    return (foreign.like(q, out), foreign.like(q, lse)) if return_lse else foreign.like(q, out)
+
+
+def _on_host(rung: str, problem: Problem) -> tuple[Array, Array]:
+    out, lse, _ = choose(rung, problem).run(problem)
+    return out if problem.layout == "bhsd" else out.swapaxes(1, 2), lse

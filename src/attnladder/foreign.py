@@ -7,17 +7,31 @@ of its arrays is met or asked for.
 import importlib
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import BF16, FP8, Array, DType
+from attnladder.reference.formats import BF16, FP8, Array, DType, float_dtype
 
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
 # PyTorch passes only NumPy's own dtypes, so the others travel as integers of the same width.
 _CARRIERS: dict[DType, str] = {BF16: "int16", **dict.fromkeys(FP8, "uint8")}
 _CARRIED = {f"torch.{dtype.name}": dtype for dtype in _CARRIERS}
+
+
+@dataclass(frozen=True)
+class FP8Bytes:
+    """An array of uint8 and the FP8 format that it holds, for CuPy, which has no such dtype."""
+
+    bytes: Any
+    dtype: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", float_dtype(self.dtype))
+        if self.dtype not in FP8 or not str(getattr(self.bytes, "dtype", "")).endswith("uint8"):
+            raise TypeError("FP8Bytes takes an array of uint8, and e4m3fn, e4m3fnuz or e5m2")
 
 
 def library_of(value: Any) -> str:
@@ -31,6 +45,8 @@ def library_of(value: Any) -> str:
 
 def to_numpy(value: Any) -> Any:
     """A foreign array as NumPy's. Anything else is left as it is."""
+    if isinstance(value, FP8Bytes):
+        return to_numpy(value.bytes).view(value.dtype)
     match library_of(value):
         case "torch":
             dtype = _CARRIED.get(str(value.dtype))
@@ -47,6 +63,12 @@ def to_numpy(value: Any) -> Any:
 
 def operands(**values: Any) -> dict[str, Any]:
     """The inputs of a computation in NumPy, which no gradient or trace can follow."""
+    present = {name: value for name, value in values.items() if value is not None}
+    refuse_gradients(**present)
+    return values | {name: to_numpy(value) for name, value in present.items()}
+
+
+def refuse_gradients(**values: Any) -> None:
     for name, value in values.items():
         library = library_of(value)
         if library == "torch" and value.requires_grad and sys.modules["torch"].is_grad_enabled():
@@ -59,13 +81,11 @@ def operands(**values: Any) -> dict[str, Any]:
                 f"{name} is being traced by jax.jit, grad or vmap, and attnladder needs its "
                 "values; it computes no gradients"
             )
-        if library != "numpy":
-            values[name] = to_numpy(value)
-    return values
 
 
 def like(template: Any, array: Array) -> Any:
     """`array` in the library, and on the device, of `template`."""
+    template = template.bytes if isinstance(template, FP8Bytes) else template
     match library_of(template):
         case "torch":
             return _to_torch(array, template.device)
@@ -73,6 +93,8 @@ def like(template: Any, array: Array) -> Any:
             device = min(template.devices(), key=lambda device: device.id)
             return sys.modules["jax"].device_put(array, device)
         case "cupy":
+            if array.dtype in FP8:
+                return FP8Bytes(like(template, array.view(np.uint8)), array.dtype)
             with template.device:
                 return sys.modules["cupy"].asarray(array)
     return array

@@ -149,6 +149,9 @@ class KVCache:
         batch = self._batch(requests)
         if np.shape(q)[:1] != (len(batch),):
             raise ValueError(f"q must have a batch of {len(batch)}, one for each request")
+        queries = np.shape(q)[1 if options.get("layout") == "bshd" else 2] if np.ndim(q) == 4 else 0
+        if causal and "past_len" not in options and any(each.length < queries for each in batch):
+            raise ValueError(f"q has {queries} tokens, more than a request holds; `append` first")
         table = np.zeros(
             (len(batch), max((len(each.pages) for each in batch), default=0)), np.int64
         )
@@ -177,8 +180,6 @@ class KVCache:
         return row
 
     def _stored(self, name: str, value: Any, batch: int, layout: str) -> Array:
-        if layout not in ("bhsd", "bshd"):
-            raise ValueError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
         array = arguments.operand(name, value, layout)
         _, heads, _, dim = self._pools[name].shape
         if array.shape != (batch, heads, array.shape[2], dim):
@@ -187,7 +188,11 @@ class KVCache:
                 f"size {dim}; in layout {layout!r} its shape is {np.shape(value)}"
             )
         if self._dtype not in FP8:
-            return array.astype(self._dtype, copy=False)
+            with np.errstate(over="ignore"):
+                stored = array.astype(self._dtype, copy=False)
+            if stored is not array and (np.isinf(stored) & np.isfinite(array)).any():
+                raise ValueError(f"{name} holds a value too large for {short_name(self._dtype)}")
+            return stored
         descale = self._descales[name]
         return fp8.quantize(array, self._dtype, descale=1 if descale is None else descale)[0]
 

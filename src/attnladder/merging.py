@@ -25,8 +25,6 @@ def merge(parts: Iterable[tuple[Any, Any]], *, layout: str = "bhsd") -> tuple[An
     parts = list(parts)
     if not parts or not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):
         raise TypeError("merge takes a list of (out, lse) pairs, with at least one")
-    if layout not in ("bhsd", "bshd"):
-        raise ValueError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
     outs, lses = [], []
     for index, part in enumerate(parts):
         out, lse = foreign.operands(out=part[0], lse=part[1]).values()

@@ -40,7 +40,7 @@ class Program:
             dims: The sizes written `?`: one for all, one for each in order, or a dict from
                 "arg0", "arg1", ... to either. The default is 20.
         """
-        return tuple(inputs.random_arguments(self.function, seed, dims))
+        return tuple(inputs.random_arguments(self.lifted.function, seed, dims))
 
     def run(self, *args: Any, rung: str = "auto") -> tuple[Array, ...]:
         """The function's results, with its attention computed by `rung`.

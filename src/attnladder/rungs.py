@@ -2,23 +2,34 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from attnladder.optimized.cpu.scalar import cython_scalar
 from attnladder.optimized.cpu.simd import cpu
 from attnladder.optimized.cpu.tiled import cython_tiled
+from attnladder.optimized.gpu import dispatch as gpu
+from attnladder.optimized.gpu import plans
+from attnladder.reference.config import NO_SETTINGS
 from attnladder.reference.exact import exact
-from attnladder.reference.formats import F64
+from attnladder.reference.formats import E4M3FNUZ, F64, DType
 from attnladder.reference.online import online
 from attnladder.reference.precision import Precision, working_precision
 from attnladder.reference.problem import Problem, Result
 
 
-def _takes_everything(problem: Problem) -> str | None:
-    return None
+def _refuses_settings(problem: Problem) -> str | None:
+    is_plain = problem.config is NO_SETTINGS or problem.config == NO_SETTINGS
+    return None if is_plain else "it has no settings for `config` to choose"
 
 
-def _refuses_float64(problem: Problem) -> str | None:
-    return "it works in f32, and the problem holds f64" if problem.needs_float64 else None
+def _refuses_instructions(problem: Problem) -> str | None:
+    return "it uses no matrix instruction" if problem.config.names_instruction else None
+
+
+def _refuses_float64_and_settings(problem: Problem) -> str | None:
+    if problem.needs_float64:
+        return "it works in f32, and the problem holds f64"
+    return _refuses_settings(problem)
 
 
 def _float64_precision(problem: Problem) -> Precision:
@@ -26,27 +37,52 @@ def _float64_precision(problem: Problem) -> Precision:
     return Precision(accumulator=F64, probs=F64, output=output).resolve(problem)
 
 
+def _online(problem: Problem) -> Result:
+    sizes = {"block_q": problem.config.block_q, "block_kv": problem.config.block_kv}
+    return online(problem, None, **{name: size for name, size in sizes.items() if size})
+
+
 @dataclass(frozen=True)
 class Rung:
     name: str
     adds: str  # what it adds to the rung below
     below: str | None  # the rung that it is checked against
-    where: str  # what it runs on
     run: Callable[[Problem], Result]
     precision: Callable[[Problem], Precision] = working_precision
-    refusal: Callable[[Problem], str | None] = _takes_everything  # why it cannot take a problem
+    refusal: Callable[[Problem], str | None] = _refuses_settings  # why it cannot take a problem
+    where: Callable[[], str] = lambda: "NumPy"  # what it runs on here
+    missing: Callable[[], str | None] = lambda: None  # why that is not the hardware it is meant for
+    fp8: DType | None = None  # the only format that it takes, if `climb` must quantise for it
 
 
 def _compiled(name: str, adds: str, below: str, run: Callable[[Problem], Result]) -> Rung:
-    return Rung(name, adds, below, "CPU", run, refusal=_refuses_float64)
+    return Rung(name, adds, below, run, refusal=_refuses_float64_and_settings, where=lambda: "CPU")
+
+
+def _gpu(name: str, adds: str, below: str, fp8: DType | None = None) -> Rung:
+    return Rung(
+        name,
+        adds,
+        below,
+        run=partial(gpu.run, name),
+        precision=partial(plans.precision, name),
+        refusal=partial(gpu.refusal, name),
+        where=partial(gpu.where, name),
+        missing=partial(gpu.what_is_missing, name),
+        fp8=fp8,
+    )
 
 
 _LADDER = (
-    Rung("exact", "the formula, in float64", None, "NumPy", exact, _float64_precision),
-    Rung("online", "tiles and the online softmax", "exact", "NumPy", online),
+    Rung("exact", "the formula, in float64", None, exact, _float64_precision),
+    Rung("online", "tiles and the online softmax", "exact", _online, refusal=_refuses_instructions),
     _compiled("cython-scalar", "compiled, one key at a time", "online", cython_scalar),
     _compiled("cython-tiled", "KV tiles that stay in cache", "cython-scalar", cython_tiled),
     _compiled("cpu", "SIMD microkernels and threads", "cython-tiled", cpu),
+    _gpu("gpu-simt", "blocks, shared memory and shuffles", "cpu"),
+    _gpu("hip-mfma", "matrix instructions, in f16", "gpu-simt"),
+    _gpu("hip-mfma-fp8", "FP8; P changes lane between the products", "hip-mfma", E4M3FNUZ),
+    _gpu("hip-vmfma-fp8", "the virtual MFMA; P stays in its lane", "hip-mfma-fp8", E4M3FNUZ),
 )
 RUNGS = {rung.name: rung for rung in _LADDER}
 
@@ -59,11 +95,11 @@ def choose(name: str, problem: Problem) -> Rung:
         for each in _FASTEST_FIRST:
             if not RUNGS[each].refusal(problem):
                 return RUNGS[each]
-    rung = named(name)
-    if reason := rung.refusal(problem):
-        able = ", ".join(each.name for each in _LADDER if not each.refusal(problem))
-        raise ValueError(f"rung {name!r} cannot take this problem: {reason}. These can: {able}")
-    return rung
+        reason: str | None = "for arrays on the host, it picks no rung with matrix instructions"
+    elif not (reason := named(name).refusal(problem)):
+        return RUNGS[name]
+    able = ", ".join(each.name for each in _LADDER if not each.refusal(problem)) or "none"
+    raise ValueError(f"rung {name!r} cannot take this problem: {reason}. These can: {able}")
 
 
 def named(name: str) -> Rung:

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import pytest
 
 import attnladder as al
 from attnladder.cli import main
+from attnladder.climb import fitting
 from attnladder.reference import files
 from attnladder.reference.ir.dialects import fused
 from attnladder.reference.ir.reader import examples
@@ -46,9 +48,10 @@ def test_climb_prints_what_it_found_and_a_row_a_rung(cli):
     assert status == 0
     for fact in "Q 8, K 2, V 2", "6 queries, 24 keys", "V f16 -> f16", "causal, past_len":
         assert fact in out
-    rows = [line.split() for line in out.splitlines() if " ms " in line]
+    rows = [line.split() for line in out.splitlines() if line.rstrip().endswith("ok")]
     assert [row[0] for row in rows] == ["exact", "interpreter", *list(RUNGS)[1:]]
-    assert {row[-1] for row in rows} == {"ok"}
+    assert all(("ms" in row) != ("emulator" in row) for row in rows)
+    assert "quantised to e4m3fnuz" in out
 
 
 def test_climb_reads_standard_input_and_writes_json(cli):
@@ -79,7 +82,46 @@ def test_a_slightly_wrong_rung_fails(cli, monkeypatch):
     monkeypatch.setitem(RUNGS, "online", dataclasses.replace(right, run=wrong_scale))
     status, out, _ = cli("climb", "prefix_cache")
     assert status == 1
-    assert "online against float64: attention[" in out
+    assert "online against float64: out[" in out
+
+
+def test_quantising_is_reported_apart_from_the_kernels_error(cli):
+    rows = {row["rung"]: row for row in json.loads(cli("climb", "fp8_cache", "--json")[1])["rungs"]}
+    assert rows["hip-mfma"]["quantisation_error"] is None
+    assert rows["hip-vmfma-fp8"]["quantisation_error"] > 0.01
+    assert rows["hip-vmfma-fp8"]["against_below"]["max_error"] < 1e-3  # on the same FP8 inputs
+
+
+@pytest.mark.parametrize(("most", "verdict"), [(5, "ok"), (1, "skipped")])
+def test_a_large_problem_is_sampled_or_skipped_in_the_emulator(cli, monkeypatch, most, verdict):
+    monkeypatch.setattr(fitting, "MOST_TILES", most)
+    status, out, _ = cli("climb", "fp8_cache", "--dims", "200,70,70", "--json")
+    assert (status, verdicts(out)["gpu-simt"], verdicts(out)["hip-mfma-fp8"]) == (
+        0,
+        verdict,
+        verdict,
+    )
+    assert ("the last 128 rows" in out) == (verdict == "ok")
+
+
+def test_a_sample_keeps_its_rows_positions(cli, monkeypatch):
+    monkeypatch.setattr(fitting, "MOST_TILES", 1)
+    monkeypatch.setattr(fitting, "SAMPLE_ROWS", 2)
+    assert set(verdicts(cli("climb", "prefix_cache", "--json")[1]).values()) == {"ok"}
+
+
+def test_a_module_that_overflows_fails_alone(cli):
+    save_inputs(arg0=np.full((1, 8, 6, 64), 200), arg1=np.full((1, 2, 24, 64), 200))
+    status, out, _ = cli("climb", "prefix_cache", "--inputs", "in.npz", "--json", "--top", "online")
+    assert (status, verdicts(out)) == (1, {"exact": "ok", "interpreter": "FAIL", "online": "ok"})
+    assert "own types overflow" in out
+
+
+def test_climb_goes_on_without_a_compiler_that_works(tmp_path):
+    environment = {**os.environ, "CXX": "false", "XDG_CACHE_HOME": str(tmp_path)}
+    command = [sys.executable, "-m", "attnladder", "climb", "prefix_cache", "--json"]
+    found = verdicts(subprocess.check_output(command, env=environment))
+    assert (found["cpu"], found["gpu-simt"]) == ("ok", "skipped")
 
 
 def test_a_wrong_lift_fails(cli, monkeypatch):
@@ -97,7 +139,7 @@ def test_empty_rows_are_reported_apart(cli):
 
 @pytest.mark.parametrize(("key", "status", "message"), [(23, 0, "hidden keys"), (0, 1, "hold NaN")])
 def test_nan_in_the_cache(cli, key, status, message):
-    v = np.ones((1, 2, 24, 32))
+    v = np.ones((1, 2, 24, 64))
     v[0, 0, key] = np.nan
     save_inputs(arg2=v, arg3=[3])
     found, out, _ = cli("climb", "prefix_cache", "--inputs", "in.npz")
@@ -108,7 +150,7 @@ def test_nan_in_the_cache(cli, key, status, message):
 def test_run_writes_the_results(cli):
     expected = al.load("prefix_cache").run(*save_inputs(), rung="online")
     words = "run", "prefix_cache", "--rung", "online", "--inputs", "in.npz", "--output", "out.npz"
-    assert cli(*words) == (0, "out0: 1x8x6x32 f16\n", "")
+    assert cli(*words) == (0, "out0: 1x8x6x64 f16\n", "")
     np.testing.assert_array_equal(files.load_arrays("out.npz")["out0"], expected[0], strict=True)
 
 
@@ -159,7 +201,9 @@ def test_bad_input_gets_a_message_and_status_2(cli, tmp_path, words, message):
 
 
 def test_rungs_lists_the_ladder(cli):
-    assert {row["rung"] for row in json.loads(cli("rungs", "--json")[1])} == {"interpreter", *RUNGS}
+    rows = {row["rung"]: row for row in json.loads(cli("rungs", "--json")[1])}
+    assert set(rows) == {"interpreter", *RUNGS}
+    assert (rows["hip-mfma"]["where"] == "emulator") == bool(rows["hip-mfma"]["missing"])
 
 
 def test_importing_loads_no_extra():

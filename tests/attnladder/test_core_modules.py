@@ -12,8 +12,9 @@ from attnladder.reference.formats import E4M3FN, F16
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
 from support import shared_file
+from support.cases import GENERAL_RUNGS
 
-every_rung = pytest.mark.parametrize("rung", ["interpreter", *RUNGS])
+every_rung = pytest.mark.parametrize("rung", ["interpreter", *GENERAL_RUNGS, "hip-mfma"])
 
 
 def core(name):
@@ -79,7 +80,7 @@ def test_the_kernel_gets_causal_and_views():
     _, packed, k, v = program.random_inputs()
     report = climb(program, [7, packed, k, v])
     ((_, problem),) = report.attentions
-    assert report.ok
+    assert {row.verdict for row in report.rows.values()} == {"ok"}
     assert (problem.causal, problem.past_len, problem.mask, problem.bias) == (
         True,
         (7,),
@@ -94,7 +95,7 @@ def test_the_kernel_gets_causal_and_views():
 def test_the_kernel_gets_the_fp8_arguments_themselves(tokens):
     program, *_ = core("fp8_broadcast")
     arguments = q, k, v, _, bias = program.random_inputs(dims=tokens)
-    report = climb(program, arguments)
+    report = climb(program, arguments, top="cpu")
     ((_, problem),) = report.attentions
     assert report.ok
     assert problem.k.shape == problem.v.shape == (4, 8, tokens, 128)

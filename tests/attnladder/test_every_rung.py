@@ -7,9 +7,9 @@ import attnladder as al
 from attnladder.reference.formats import F16, F32, FORMATS, FP8
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
-from support.cases import assert_rung_is_right, qkv, random_case
+from support.cases import GENERAL_RUNGS, assert_rung_is_right, qkv, random_case
 
-pytestmark = pytest.mark.parametrize("rung", RUNGS)
+pytestmark = pytest.mark.parametrize("rung", GENERAL_RUNGS)
 # Kernels take other paths for a few queries than for many.
 few_and_many = pytest.mark.parametrize("queries", [1, 3, 70])
 

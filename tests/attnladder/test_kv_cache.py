@@ -78,7 +78,9 @@ def test_any_sequence_of_calls_matches_plain_arrays(seed):
                 for request, tokens in zip(chosen, new, strict=True):
                     plain[request] = np.concatenate([plain[request], tokens[None]], 2)
         q = normal(rng, (len(plain), 1, 1, 2))
-        for out, own_q, kv in zip(cache.attend(list(plain), q), q, plain.values(), strict=True):
+        for out, own_q, kv in zip(
+            cache.attend(list(plain), q, causal=False), q, plain.values(), strict=True
+        ):
             expected = al.attention(own_q[None], kv[..., :2], kv[..., 2:])
             np.testing.assert_allclose(out[None], expected, atol=1e-5)
     for request in plain:
@@ -129,6 +131,8 @@ def test_layout_and_options_reach_attention():
         (lambda cache: cache.append(0, K, V[:, :, :5]), "k holds 100 tokens but v holds 5"),
         (lambda cache: cache.append([0, 0], K, V), "names a request twice"),
         (lambda cache: cache.append(0, K, V, layout="sbhd"), "layout is 'sbhd'"),
+        (lambda cache: cache.attend(0, Q), "`append` first"),
+        (lambda cache: cache.append(0, K.astype(float) * 1e40, V), "too large for f32"),
         (lambda cache: cache.attend(7, Q), "no request 7"),
         (lambda cache: cache.attend(0, Q[[0, 0]]), "batch of 1"),
         (lambda cache: cache.fork(0, 1), "the request holds 0 tokens"),

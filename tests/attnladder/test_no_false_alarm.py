@@ -8,8 +8,8 @@ import pytest
 import attnladder as al
 from attnladder.reference.formats import F32
 from attnladder.reference.oracle.contract import FEATURES
-from attnladder.rungs import RUNGS
 from support import peer
+from support.cases import GENERAL_RUNGS
 from support.kernels import SOUND
 
 HALVES_AND_SINGLE = ["f32", "f16", "bf16"]
@@ -25,7 +25,7 @@ slow = pytest.mark.slow
         pytest.param(
             rung, dtypes, seed, marks=() if (rung, seed) in [("cpu", 0), ("cpu", 6)] else slow
         )
-        for rung in RUNGS
+        for rung in GENERAL_RUNGS
         for seed, dtypes in enumerate(DTYPES)
         if rung != "exact" or seed == 0
     ],

@@ -5,7 +5,10 @@ import numpy as np
 import attnladder as al
 from attnladder.reference.formats import BF16, F16, F32, FP8
 from attnladder.reference.problem import Problem
-from attnladder.rungs import choose
+from attnladder.rungs import RUNGS, choose
+
+# The rungs that take every shape, dtype and option. The others have tests of their own.
+GENERAL_RUNGS = [name for name in RUNGS if "mma" not in name and "mfma" not in name]
 
 # 1, primes, and one either side of the vector widths and tile sizes.
 QUERIES = [

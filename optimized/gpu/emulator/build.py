@@ -1,4 +1,4 @@
-"""Compiling the runtime and a kernel for the host. Each build is kept in the user's cache folder."""
+"""Compiling the runtime and a kernel for the host. Builds are kept in the user's cache."""
 
 import hashlib
 import os
@@ -53,7 +53,15 @@ def runtime_library() -> Path:
 def kernel_library(code: str, name: str, options: Sequence[str], *, traced: bool) -> Path:
     code = _DYNAMIC_SHARED.sub(r"\1* \2 = static_cast<\1*>(emu_dynamic_shared())", code)
     text = f'#include "host.h"\n#line 1 "{KERNEL_FILE}"\n{code}\nEMU_EXPORT(&{name})\n'
-    flags = ["-O1", "-g1", "-w", f"-DSHARED_SPACING={SHARED_SPACING if traced else 16}", *options]
+    # addr2line mistakes the file's name in DWARF 5.
+    flags = [
+        "-O1",
+        "-gdwarf-4",
+        "-g1",
+        "-w",
+        f"-DSHARED_SPACING={SHARED_SPACING if traced else 16}",
+        *options,
+    ]
     if traced:
         flags.append("-fsanitize=thread,bounds,integer-divide-by-zero")
 

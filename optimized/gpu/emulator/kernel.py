@@ -165,7 +165,7 @@ def _three(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
 def _passed(index: int, arg: Any, parameter: Parameter) -> Array:
     """An argument's bytes. CuPy passes them unchecked, so a mismatch is garbage on a device."""
     kind = parameter.kind.decode()
-    wanted = f"{dict(f='float', i='int', V='a struct of ')[kind]}{8 * parameter.bytes}"
+    wanted = {"f": "float", "i": "int", "V": "struct of "}[kind] + str(8 * parameter.bytes)
     if parameter.is_pointer:
         if arg is None:
             return np.zeros((), np.uintp)

@@ -119,6 +119,14 @@ class Call:
         matrix = [math.prod(self._sizes[loop] for loop in group) for group in (rows, columns)]
         return numerics.reshape(view, full_shape[:leading] + matrix)
 
+    def shaped_as_heads(self, result: Array) -> Array:
+        """From the shape of the op's result to (B, H, M, Dv)."""
+        loops, problem = self._op.attributes["result_loops"], self.problem
+        result = result.reshape([self._sizes[loop] for loop in loops])
+        wanted = self._loops.batch + self._loops.queries + self._loops.v_dim
+        result = result.transpose([loops.index(loop) for loop in wanted])
+        return result.reshape(problem.batch, problem.heads, problem.queries, problem.v_dim)
+
     def shaped_as_result(self, out: Array) -> Array:
         """From (B, H, M, Dv) to the shape of the op's result."""
         loops = self._loops.batch + self._loops.queries + self._loops.v_dim

@@ -21,6 +21,7 @@ from attnladder.reference.ir.passes.scores import (
     Scores,
     Step,
     match_scores,
+    may_flip_sign,
     nearest_products,
 )
 from attnladder.reference.ir.passes.softmax import SoftmaxProduct, match_softmax_product
@@ -62,7 +63,7 @@ def lift_attention(function: Function) -> Lifted:
                 fusion = _fuse_iree(op) or _fuse_products(op, products)
         except Obstacle as obstacle:
             obstacles.append(str(obstacle))
-        except (ValueError, RecursionError) as error:  # a dynamic shape, or a module too large
+        except (ValueError, MemoryError, RecursionError) as error:  # dynamic, or too large
             obstacles.append(f"{op.location}: {op.name} cannot be followed back: {error}")
         else:
             found += [fusion] if fusion else []
@@ -139,8 +140,7 @@ def _fuse_products(last: Op, products: dict[Value, Op]) -> _Fusion | None:
     fusion.add(Kind.KEY, k, _matrix_axes(k, scores.product, DIM, KEYS))
     fusion.add(Kind.VALUE, v, _matrix_axes(v, softmax.product, KEYS, V_DIM))
     for index, step in enumerate(scores.steps):
-        scaled_later = any(later.kind in SCALINGS for later in scores.steps[index:])
-        _add_step(fusion, step, scaled_later)
+        _add_step(fusion, step, keeps_sign=not any(map(may_flip_sign, scores.steps[index:])))
     return fusion
 
 
@@ -152,14 +152,12 @@ def _matrix_axes(value: Value, user: Op, rows: int, columns: int) -> Axes:
     return axes
 
 
-def _add_step(fusion: _Fusion, step: Step, scaled_later: bool) -> None:
+def _add_step(fusion: _Fusion, step: Step, *, keeps_sign: bool) -> None:
     kind, operand, result = step.kind, step.operand, step.op.result
     if operand is None or kind in SCALINGS:
         fusion.add(kind, operand, {})
         return
-    hides = kind is Kind.HIDE or (
-        kind is Kind.ADD and not scaled_later and is_additive_mask(operand)
-    )
+    hides = kind is Kind.HIDE or (kind is Kind.ADD and keeps_sign and is_additive_mask(operand))
     if (hides or kind is Kind.KEEP) and (edge := band_edge(operand, step.op, hides=hides)):
         kind, offset = edge
         fusion.new_ops.append(offset)

@@ -78,10 +78,13 @@ def band_edge(condition: Value, user: Op, *, hides: bool) -> tuple[Kind, Op] | N
         return None
     kind, sign, extra = readings[row_step, key_step]
 
+    numerics.make_room(shape[:-2], np.dtype(np.int64))
     corners = [replace(term, sign=sign * term.sign, array=term.array[..., 0, 0]) for term in terms]
     constants = [term.sign * term.array.astype(np.int64) for term in corners if term.source is None]
     offset = Op(OFFSET, user.location, [term.source for term in corners if term.source])
-    offset.attributes["constant"] = sum(constants, np.full(shape[:-2], extra))
+    offset.attributes["constant"] = sum(constants, np.broadcast_to(extra, shape[:-2]))
+    # The value at which the queries just fill the cache, for drawing random arguments.
+    offset.attributes["full"] = shape[-1] - (1 if kind is Kind.KV_LEN else min(shape[-2:]))
     offset.attributes["terms"] = [(term.sign, term.array) for term in corners if term.source]
     offset.add_result(Type("i64", shape[:-2], is_tensor=True))
     return kind, offset
@@ -116,12 +119,14 @@ def _where_nonzero(value: Value) -> Sum | None:
         if role is Role.GREATER:
             return _negated(right + _minus(left))
         return left + _minus(right)
+    if role is Role.CAST and op.operands[0].type.is_float and not value.type.is_float:
+        return None  # as an integer, -inf may be anything
     if role in (*VIEWS, Role.CAST):
         terms = _where_nonzero(op.operands[0])
         return terms if terms is None or role is Role.CAST else _moved(terms, op)
     if role is Role.SELECT:
         chosen = [uniform_constant(branch) for branch in op.operands[1:]]
-        # These survive any cast as what they are: zero or not.
+        # These stay what they are, zero or not, through the casts above.
         if set(chosen) in ({0, 1}, {0, -math.inf}) and (terms := _where_nonzero(op.operands[0])):
             return _broadcast(terms if chosen[0] else _negated(terms), shape)
     return None

@@ -64,11 +64,13 @@ def _before_widening(value: Value, new_ops: list[Op]) -> Value:
         empty = producer(op.operands[1])
         new_ops.append(Op(empty.name, empty.location, list(empty.operands)))
         narrow.operands.append(new_ops[-1].add_result(replace(empty.result.type, element=element)))
+        narrow.operands[1].name = empty.result.name
         body = op.regions[0]
         scalars = [Value(replace(argument.type, element=element)) for argument in body.arguments]
         narrow.regions = [Block(scalars, [Op(body.ops[-1].name, op.location, scalars[:1])])]
     new_ops.append(narrow)
-    return narrow.add_result(replace(value.type, element=element))
+    narrow.add_result(replace(value.type, element=element)).name = value.name
+    return narrow.result
 
 
 def _widens(value: Value) -> bool:

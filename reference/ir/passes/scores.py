@@ -86,16 +86,18 @@ def _step(op: Op, scores: Value) -> Step:
     raise Obstacle(op, "changes the scores in a way that is not a scale, cap, bias or mask")
 
 
+def may_flip_sign(step: Step) -> bool:
+    """Whether the step is a scaling by anything but a positive constant."""
+    return step.kind in SCALINGS and ((step.operand and uniform_constant(step.operand)) or 0) <= 0
+
+
 def _require_foldable(steps: list[Step]) -> None:
     """Kernels scale, then cap, then add, then mask. Other orders must come to the same."""
     only_scaled, sign_matters = True, False
     for step in steps:
         if step.kind is Kind.TANH and not only_scaled:
             raise Obstacle(step.op, "comes after a bias, a mask or another cap")
-        scales = step.kind in SCALINGS
-        if scales and sign_matters and step.operand and (uniform_constant(step.operand) or 0) <= 0:
-            raise Obstacle(
-                step.op, "scales after a mask or a cap, by a number that may be negative"
-            )
-        only_scaled &= scales
+        if sign_matters and may_flip_sign(step):
+            raise Obstacle(step.op, "scales after a mask or cap, by a number that may be negative")
+        only_scaled &= step.kind in SCALINGS
         sign_matters |= step.kind in (Kind.TANH, Kind.KEEP, Kind.HIDE)

@@ -8,8 +8,6 @@ A division may be spelled as a product with a reciprocal, and casts and reshapes
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.definition import Role
 from attnladder.reference.ir.dialects import role_of
@@ -17,6 +15,7 @@ from attnladder.reference.ir.dialects.migraphx import axes
 from attnladder.reference.ir.passes.tracing import (
     VIEWS,
     Obstacle,
+    positions,
     producer,
     trace,
     trace_rows,
@@ -107,9 +106,8 @@ def _require_row_by_row(reduction: Op, between: list[Op], user: Op, other: Value
     """Each row of `user` must get its own row's statistic. Shapes alone do not show that."""
     _require_key_axis(reduction)
     shape = user.result.type.static_shape
-    rows = np.arange(math.prod(reduction.result.type.static_shape))
+    arrived = rows = positions(reduction.result)
     if other.type.shape == shape and rows.size == math.prod(shape[:-1]):
-        arrived = rows.reshape(reduction.result.type.static_shape)
         for op in reversed(between):
             arrived = view(op, arrived) if role_of(op.result) in VIEWS else arrived
         if (numerics.stored(arrived) == rows.reshape(*shape[:-1], 1)).all():

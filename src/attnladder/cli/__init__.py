@@ -12,6 +12,8 @@ from attnladder.cli.climb import climb
 from attnladder.cli.layout import layout
 from attnladder.cli.run import run
 from attnladder.cli.rungs import rungs
+from attnladder.emulator import KernelFault
+from attnladder.optimized.gpu.device import DeviceCheckError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (climb, run, check, bench, rungs, layout):
@@ -42,3 +44,6 @@ def main() -> None:
     except (ValueError, TypeError, OSError, MemoryError) as error:
         print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(2)
+    except (KernelFault, DeviceCheckError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

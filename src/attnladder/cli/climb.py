@@ -1,8 +1,9 @@
 """`attnladder climb`: the command, and its report as a table or as JSON."""
 
 import math
+import textwrap
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -11,9 +12,10 @@ from rich.text import Text
 
 from attnladder import climb as climbing
 from attnladder.cli import common
-from attnladder.reference.compare import Comparison
+from attnladder.climb.report import Climb, Row
 from attnladder.reference.formats import short_name
 from attnladder.reference.problem import Problem
+from attnladder.rungs import named
 
 _COLOURS = {"ok": "green", "FAIL": "bold red"}
 
@@ -24,13 +26,14 @@ def climb(
     func: common.Func = None,
     seed: common.Seed = 0,
     dims: common.Dims = None,
+    top: Annotated[str | None, typer.Option(help="Stop after this rung, such as cpu.")] = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Run a module on every rung, and check each against the one below and against float64."""
     program = common.open_program(file, func)
     arguments = common.arguments_for(program, inputs, seed, dims)
     with Console(stderr=True).status("climbing") as status:
-        report = climbing.climb(program, arguments, status.update)
+        report = climbing.climb(program, arguments, status.update, top and named(top).name)
     if as_json:
         common.print_json(_as_dict(report))
     else:
@@ -65,7 +68,7 @@ def _facts(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _as_dict(report: climbing.Climb) -> dict[str, Any]:
+def _as_dict(report: Climb) -> dict[str, Any]:
     return {
         "function": report.function,
         "ok": report.ok,
@@ -100,7 +103,7 @@ def _describe(problem: Problem) -> str:
     ).format(**facts, scores=scores, masks=", ".join(masks) or "none")
 
 
-def _print(report: climbing.Climb, inputs: str) -> None:
+def _print(report: Climb, inputs: str) -> None:
     name = report.function if len(report.function) <= 40 else report.function[:37] + "..."
     print(f"@{name}, {inputs}")
     for location, problem in report.attentions:
@@ -108,41 +111,62 @@ def _print(report: climbing.Climb, inputs: str) -> None:
     print()
 
     rows = list(report.rows.values())
-    # Where only views follow the attention, the results' errors are those already shown.
-    results_differ = any(
-        not row.against_float64
-        or not math.isclose(row.result_error, row.against_float64.max_error, abs_tol=1e-9)
-        for row in rows
-        if not row.skipped
+    figures = [_figures(row) for row in rows]
+    hidden = set() if any(map(_results_differ, rows)) else {"results"}
+    shown = [
+        name for name in figures[0] if name not in hidden and any(each[name] for each in figures)
+    ]
+    columns = [Column(name, justify="right") for name in shown]
+    common.print_table(
+        [Column("rung"), Column("runs on"), *columns, Column("verdict")],
+        (
+            [row.rung, row.where, *(cells[name] or "-" for name in shown), _verdict(row)]
+            for row, cells in zip(rows, figures, strict=True)
+        ),
     )
-    figures = ["vs below", "vs float64", "bound", "used", *["results"] * results_differ, "time"]
-    right_aligned = [Column(name, justify="right") for name in figures]
-    columns = [Column("rung"), Column("runs on"), *right_aligned, Column("verdict")]
-    common.print_table(columns, (_cells(row, len(figures), results_differ) for row in rows))
 
     for row in rows:
         for other, check in (row.below, row.against_below), ("float64", row.against_float64):
             if check and not check.ok:
-                print(f"{row.rung} against {other}: {check.explain('attention')}")
-    for reason in {row.skipped for row in rows if report.attentions} - {None}:
-        print(f"skipped: {reason}")
+                print(f"{row.rung} against {other}: {check.explain('out')}")
+    if report.attentions:
+        common.print_by_reason({row.rung: row.skipped for row in rows}, "skipped")
     for note in report.notes:
-        print(f"note: {note}")
+        print(
+            textwrap.fill(
+                f"note: {note}",
+                88,
+                subsequent_indent="  ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        )
 
 
-def _cells(row: climbing.Row, figure_count: int, with_results: bool) -> list[str | Text]:
-    check = row.against_float64
-    figures = [
-        _error(row.against_below),
-        _error(check),
-        f"{row.bound:.1e}" if check else "-",
-        f"{min(check.ratio, 99.99):.0%}" if check else "-",
-        *[f"{row.result_error:.1e}"] * with_results,
-        f"{row.seconds * 1e3:,.{2 if row.seconds < 0.01 else 0}f} ms",
-    ]
-    verdict = Text(row.verdict, _COLOURS.get(row.verdict, ""))
-    return [row.rung, row.where, *(["-"] * figure_count if row.skipped else figures), verdict]
+def _results_differ(row: Row) -> bool:
+    """Where only views follow the attention, the results' errors are those already shown."""
+    if row.result_error is None or row.against_float64 is None:
+        return row.result_error is not None
+    return not math.isclose(row.result_error, row.against_float64.max_error, abs_tol=1e-9)
 
 
-def _error(check: Comparison | None) -> str:
-    return f"{check.max_error:.1e}" if check else "-"
+def _figures(row: Row) -> dict[str, str | None]:
+    below, check = row.against_below, row.against_float64
+    time = row.seconds
+    return {
+        "vs below": _error(below.max_error if below else None),
+        "vs float64": _error(check.max_error if check else None),
+        "bound": _error(row.bound if check else None),
+        "used": f"{min(check.ratio, 99.99):.0%}" if check else None,
+        "quantising": _error(row.quantisation_error),
+        "results": _error(row.result_error),
+        "time": None if time is None else f"{time * 1e3:,.{2 if time < 0.01 else 0}f} ms",
+    }
+
+
+def _error(value: float | None) -> str | None:
+    return None if value is None else f"{value:.1e}"
+
+
+def _verdict(row: Row) -> Text:
+    return Text(row.verdict, _COLOURS.get(row.verdict, ""))

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,7 +34,9 @@ Inputs = Annotated[
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the random inputs.")]
 Dims = Annotated[
     str | None,
-    typer.Option(help="Random inputs' dynamic sizes: one for all, or one for each ?, as in 8,64."),
+    typer.Option(
+        help="Random inputs' dynamic sizes: one for all, or one for each ?, as in 8,64,64."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -48,12 +50,15 @@ def open_program(file: str, func: str | None) -> Program:
 def arguments_for(
     program: Program, inputs: Path | None, seed: int, dims: str | None
 ) -> Sequence[Array]:
+    declared = program.function.body.arguments
+    if dims is not None and not any(None in argument.type.shape for argument in declared):
+        raise ValueError(f"--dims has nothing to size: @{program.name} has no ? in its arguments")
     if inputs is None:
         return program.random_inputs(seed, _sizes(dims))
     if dims is not None:
         raise ValueError("--dims sizes random inputs, so it cannot go with --inputs")
     arrays = load_arrays(inputs)
-    names = [f"arg{index}" for index in range(len(program.function.body.arguments))]
+    names = [f"arg{index}" for index in range(len(declared))]
     if set(names) != {name for name in arrays if re.fullmatch(r"arg\d+", name)}:
         raise ValueError(
             f"@{program.name} takes {', '.join(names) or 'no arguments'}, "
@@ -68,7 +73,7 @@ def _sizes(dims: str | None) -> int | list[int] | None:
     try:
         sizes = [int(size) for size in dims.split(",")]
     except ValueError:
-        raise ValueError(f"--dims is {dims!r}; give sizes such as 64, or 8,64") from None
+        raise ValueError(f"--dims is {dims!r}; give sizes such as 64, or 8,64,64") from None
     return sizes[0] if len(sizes) == 1 else sizes
 
 
@@ -83,6 +88,12 @@ def _without_nan(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return list(map(_without_nan, item))
     return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def print_by_reason(reasons: Mapping[str, str | None], what: str) -> None:
+    """One line for each reason, with the rungs that it holds for."""
+    for reason in dict.fromkeys(filter(None, reasons.values())):
+        print(f"{', '.join(name for name in reasons if reasons[name] == reason)} {what}: {reason}")
 
 
 def print_table(columns: Sequence[str | Column], rows: Iterable[Sequence[str | Text]]) -> None:

@@ -15,7 +15,7 @@ from support.modules import Module
 
 def lifted_problem(program, *arguments):
     """The problem that the kernels get, once every rung has been checked on it."""
-    report = climb(program, arguments or program.random_inputs())
+    report = climb(program, arguments or program.random_inputs(), top="cpu")
     assert report.ok, report.rows
     assert report.attentions, report.notes
     return report.attentions[0][1]
@@ -150,6 +150,21 @@ def test_the_comparison_decides_what_a_length_means(comparison, given, kv_len):
     assert with_last_argument(program, np.reshape(given, (2, 1, 1, 1))).kv_len == kv_len
 
 
+def test_a_random_length_keeps_at_least_half_of_a_square_cache():
+    m = Small(queries=9)
+    program = m.program(m.hide(m.scores, m.j, m.plus(m.arg([1], "si32"), 0)))
+    assert {program.random_inputs(seed)[-1].item() for seed in range(40)} == {4, 5, 6, 7, 8}
+
+
+def test_infinity_cast_to_an_integer_is_not_explained():
+    m = Small()
+    future = m.convert(m.op("greater", m.j, m.i), "si8")
+    odd = m.convert(m.op("where", future, m.minus_infinity("f32"), m.literal([0.0], "f32")), "si8")
+    assert not lifted_problem(
+        m.program(m.op("where", odd, m.minus_infinity("f32"), m.scores))
+    ).causal
+
+
 def test_a_length_for_each_head_makes_each_head_a_batch():
     m = Small()
     program = m.program(m.hide(m.scores, m.j, m.arg((3, 1, 1), "si32")))
@@ -185,7 +200,7 @@ def test_a_mask_that_is_added():
     m = Small()
     future = m.convert(m.op("greater", m.j, m.i), "si8")
     additive = m.op("where", future, m.minus_infinity("f32"), m.literal([0.0], "f32"))
-    problem = lifted_problem(m.program(m.op("add", additive, m.scores)))
+    problem = lifted_problem(m.program(m.times(m.op("add", additive, m.scores), 0.5)))
     assert (problem.causal, problem.past_len, problem.bias) == (True, (0, 0), None)
 
 

@@ -82,7 +82,7 @@ def test_bad_literals(literal, type, message):
         (PREFIX, "exp %shifted", "exp %nothing", "%nothing", "%nothing is not defined"),
         (PREFIX, "%weights = ", "%shifted = ", "%shifted = ", "%shifted is defined twice"),
         (PREFIX, "[0, 1, 3, 2]", "[0, 1, 3, 3]", "migraphx.transpose", "not a permutation"),
-        (PREFIX, "[0, 1, 3, 2]", "[0, 1, 2, 3]", "migraphx.transpose", "is declared 1x8x32x24"),
+        (PREFIX, "[0, 1, 3, 2]", "[0, 1, 2, 3]", "migraphx.transpose", "is declared 1x8x64x24"),
         (PREFIX, "permutation", "order", "migraphx.transpose", "`permutation` is missing"),
         (
             PREFIX,

@@ -1,0 +1,58 @@
+"""`Config`: how a kernel is to run each of the two products."""
+
+from dataclasses import dataclass
+
+from attnladder.reference import arguments
+from attnladder.reference.lanes.instructions import INSTRUCTIONS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product:
+    """The settings of one product. One left as None is the rung's own choice."""
+
+    instruction: str | None = None
+    """A matrix instruction, by a name that `attnladder layout` lists."""
+    block_q: int | None = None
+    """The queries in a tile."""
+    block_kv: int | None = None
+    """The keys in a tile."""
+
+    def __post_init__(self) -> None:
+        if self.instruction is not None and self.instruction not in INSTRUCTIONS:
+            known = ", ".join(INSTRUCTIONS)
+            raise ValueError(f"there is no instruction {self.instruction!r}; choose from {known}")
+        for name in "block_q", "block_kv":
+            size = getattr(self, name)
+            if size is not None and arguments.integer(name, size) < 1:
+                raise ValueError(f"{name} is {size}; it must be at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Settings for Q @ K.T and for P @ V. A rung that cannot honour all of them raises."""
+
+    qk: Product = Product()
+    pv: Product = Product()
+
+    def __post_init__(self) -> None:
+        for name in "qk", "pv":
+            if not isinstance(product := getattr(self, name), Product):
+                raise TypeError(f"config.{name} must be an attnladder.Product, not {product!r}")
+        for name in "block_q", "block_kv":
+            if len({getattr(self.qk, name), getattr(self.pv, name)} - {None}) > 1:
+                raise ValueError(f"qk and pv differ in {name}, but one's result feeds the other")
+
+    @property
+    def block_q(self) -> int | None:
+        return self.qk.block_q or self.pv.block_q
+
+    @property
+    def block_kv(self) -> int | None:
+        return self.qk.block_kv or self.pv.block_kv
+
+    @property
+    def names_instruction(self) -> bool:
+        return bool(self.qk.instruction or self.pv.instruction)
+
+
+NO_SETTINGS = Config()

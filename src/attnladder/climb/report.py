@@ -1,0 +1,52 @@
+"""What a climb finds."""
+
+from dataclasses import dataclass, field
+
+from attnladder.optimized.gpu.dispatch import EMULATOR
+from attnladder.reference.compare import Comparison
+from attnladder.reference.ir.errors import Location
+from attnladder.reference.problem import Problem
+
+
+@dataclass
+class Row:
+    """One rung. With several attentions, each comparison is that of the worst."""
+
+    rung: str
+    where: str
+    skipped: str | None = None
+    below: str | None = None
+    against_below: Comparison | None = None
+    against_float64: Comparison | None = None
+    bound: float = 0.0  # the largest of the elements' own bounds
+    quantisation_error: float | None = None  # what rounding the inputs to FP8 does, in float64
+    # These two are of the whole function. An emulated time would be no speed, so it is not taken.
+    result_error: float | None = None  # against float64 throughout
+    seconds: float | None = None
+
+    @property
+    def emulated(self) -> bool:
+        return self.where == EMULATOR
+
+    @property
+    def verdict(self) -> str:
+        checks = [check for check in (self.against_below, self.against_float64) if check]
+        if not all(check.ok for check in checks):
+            return "FAIL"
+        return "skipped" if self.skipped else "ok" if checks else "unchecked"
+
+
+@dataclass
+class Climb:
+    function: str
+    rows: dict[str, Row]
+    attentions: list[tuple[Location, Problem]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(row.verdict != "FAIL" for row in self.rows.values())
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
