@@ -35,7 +35,7 @@ cdef class Plan(Call):
         self.group = gcd(self.heads_per_k, self.heads_per_v) or 1
         self.groups = self.heads // self.group
         self.rows = self.queries * self.group
-        self.decodes = self.rows <= DECODE_WIDTH * (2 if self.dim >= LONG_DOT_PRODUCT else 1)
+        self.decodes = self.rows <= (16 if self.dim >= LONG_DOT_PRODUCT else 12)
         self.block_kv = block_kv or (DECODE_BLOCK_KV if self.decodes else PREFILL_BLOCK_KV)
         self.products = &self.kernels.decode if self.decodes else &self.kernels.prefill
         self.width = DECODE_WIDTH if self.decodes else self.kernels.prefill_width
