@@ -17,7 +17,34 @@ __device__ inline Words<2> half_of(Words<4> words, int half) {
   return {words.word[2 * half], words.word[2 * half + 1]};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call call) {
+// `masked`, for all of a lane's scores. Indices are clamped rather than tested, so that a run's
+// 4 loads are in flight together. More at once would spill.
+__device__ inline void apply_masks(const Call& call, const Work& work, int row, int first_key, int group,
+                                   float (&scores)[LANE_KEYS]) {
+  // Keys are counted from the lane's first, so that the i-th is the constant held_row(i, 0).
+  const int origin = first_key + held_row(0, group), last = work.stop - 1 - origin;
+  auto entry = [&](const Tensor& tensor, int i) {
+    const char* first = tensor.at(work.batch, work.head, min(row, call.queries - 1), origin);
+    return first + min(held_row(i, 0), last) * tensor.stride[3];
+  };
+  const int lowest = row + work.band.lowest - origin, highest = min(row + work.band.highest - origin, last);
+#pragma unroll
+  for (int run = 0; run < LANE_KEYS; run += 4) {
+    if (call.bias.data) {
+      for (int i = run; i < run + 4; i++) scores[i] += load_float(entry(call.bias, i), BIAS_FORMAT);
+    }
+    if (call.mask.data) {
+      for (int i = run; i < run + 4; i++) scores[i] = *entry(call.mask, i) ? scores[i] : MINUS_INFINITY;
+    }
+    for (int i = run; i < run + 4; i++) {
+      if (held_row(i, 0) < lowest || held_row(i, 0) > highest) scores[i] = MINUS_INFINITY;
+    }
+  }
+}
+
+// Asking for 2 waves on each SIMD caps the registers at 256. The compiler then keeps the MFMAs'
+// results in ordinary registers, and not in accumulation registers that it must copy to and from.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call call) {
   __shared__ __align__(16) char k_tile[BLOCK_KV * DIM * BYTES];
   __shared__ __align__(16) char v_tile[DIM * BLOCK_KV * BYTES];
 
@@ -63,12 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call call)
     }
 
     const bool on_edge = least < work.band.lowest || greatest > work.band.highest || first_key + BLOCK_KV > work.stop;
-    if (on_edge || call.mask.data || call.bias.data) {
-#pragma unroll
-      for (int i = 0; i < LANE_KEYS; i++) {
-        scores[i] = masked(call, work, scores[i], row, first_key + held_row(i, group), BIAS_FORMAT);
-      }
-    }
+    if (on_edge || call.mask.data || call.bias.data) apply_masks(call, work, row, first_key, group, scores);
 
     // The online softmax. A query's keys are spread over the groups, so only its max crosses lanes.
     float new_max = row_max;
@@ -80,9 +102,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call call)
     float probs[LANE_KEYS], tile_sum = 0;
 #pragma unroll
     for (int i = 0; i < LANE_KEYS; i++) {
-      float prob = fast_exp(scores[i] - shift);
-      tile_sum += prob;
-      probs[i] = prob * PROBS_SCALE;
+      // PROBS_SCALE goes in the exponent, where it is free. row_sum and acc both carry it.
+      probs[i] = fast_exp2((scores[i] - shift) * LOG2_E + __builtin_log2f(PROBS_SCALE));
+      tile_sum += probs[i];
     }
     row_sum = row_sum * correction + tile_sum;
     row_max = new_max;
@@ -94,7 +116,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call call)
       const Words<2> p = probs_operand(probs + step * STEP / GROUPS, lane);
 #pragma unroll
       for (int tile = 0; tile < DIM_TILES; tile++) {
-        mfma(values_operand(v_tile, tile * SIZE + column, step, group), p, acc[tile]);
+        // V's swizzle repeats every SIZE dims. With that spelt out, the tiles share their addresses.
+        const char* v_rows = v_tile + tile * SIZE * BLOCK_KV * BYTES;
+        mfma(values_operand(v_rows, column, step, group), p, acc[tile]);
       }
     }
   }
@@ -102,8 +126,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call call)
 #pragma unroll
   for (int bits = SIZE; bits < LANES; bits *= 2) row_sum += shuffle_xor(row_sum, bits);
   if (row >= call.queries) return;
-  if (group == 0) store_statistics(call, work, row, row_max, row_sum);
-  const float factor = work.constants.value_scale / (PROBS_SCALE * row_sum);
+  if (group == 0) store_statistics(call, work, row, row_max, row_sum / PROBS_SCALE);
+  const float factor = work.constants.value_scale / row_sum;
   constexpr int WIDTH = bytes_of(OUT_FORMAT);
 #pragma unroll
   for (int i = 0; i < DIM_TILES * PER_RESULT; i += 4) {  // a run of 4 dims is one store

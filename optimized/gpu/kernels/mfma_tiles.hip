@@ -27,7 +27,7 @@ __device__ inline int v_offset(int dim, int run) {
   // An FP8 row covers half of the banks, so two rows that are written together need opposite halves.
   int row = dim ^ dim / DIMS_PER_THREAD % 2;
   // A native read takes two runs at once, so they must stay side by side.
-  int twist = dim / 2 % 8 * 2 + (VIRTUAL ? dim / 16 % 2 : 0);
+  int twist = dim / 2 % 8 * 2 + (VIRTUAL ? dim % SIZE / 16 : 0);
   return 4 * (row * RUNS + (run ^ twist));
 }
 

@@ -1,0 +1,104 @@
+"""Every GPU kernel through the real compilers, and what their machine code holds."""
+
+import itertools
+
+import pytest
+
+from attnladder.optimized.gpu.sources import MFMA_RUNGS, mfma_source, simt_source
+from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32
+from support.toolchains import CROSS_LANE, compile_cuda, compile_hip
+
+pytestmark = pytest.mark.slow
+every_rung = pytest.mark.parametrize("rung", MFMA_RUNGS)
+both_sizes = pytest.mark.parametrize("size", [16, 32])
+both_dims = pytest.mark.parametrize("dim", [64, 128])
+
+CACHES = [{"k": dtype, "v": dtype} for dtype in (E4M3FN, E4M3FNUZ, E5M2)] + [{"k": E4M3FN}]
+# Each format once as the output and once as the bias.
+OUT_AND_BIAS = [
+    {"out": out, "bias": bias}
+    for out, bias in itertools.pairwise((F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, F32))
+]
+# Its array is indexed by a variable, so it cannot stay in registers.
+SPILLING = """
+extern "C" __global__ void attention(int* data) {
+  int local[512];
+  for (int i = 0; i < 512; i++) local[data[i] % 512] = i;
+  data[threadIdx.x] = local[data[threadIdx.x] % 512];
+}
+"""
+
+
+def compile_cleanly(rung, size, dim, **formats):
+    kernel = compile_hip(mfma_source(rung, size=size, dim=dim, **formats))
+    assert (kernel.warnings, kernel.spills) == ("", {})
+    k, types = (256 // size, "f16") if rung == "hip-mfma" else (512 // size, "fp8_fp8")
+    # Two products of `size` queries, 64 keys and `dim`, and no other MFMA.
+    needed = 2 * 64 * dim // (size * k)
+    assert kernel.count(f"v_mfma_f32_{size}x{size}x{k}_{types} ") == needed
+    assert kernel.count("v_mfma") == needed
+    return kernel
+
+
+def names(formats):
+    return "-".join(f"{name}={dtype}" for name, dtype in formats.items())
+
+
+@every_rung
+@both_sizes
+@both_dims
+def test_each_rung_has_its_mfma_and_wide_loads(rung, size, dim):
+    kernel = compile_cleanly(rung, size, dim)
+    assert kernel.count("global_load_dwordx4")
+    assert kernel.count("ds_read_b128")
+
+
+@both_sizes
+@both_dims
+@pytest.mark.parametrize("formats", CACHES, ids=names)
+def test_f16_with_an_fp8_cache(size, dim, formats):
+    compile_cleanly("hip-mfma", size, dim, **formats)
+
+
+@every_rung
+@pytest.mark.parametrize("formats", OUT_AND_BIAS, ids=names)
+def test_outputs_and_biases_where_registers_are_scarcest(rung, formats):
+    compile_cleanly(rung, 32, 128, **formats)
+
+
+@both_sizes
+@both_dims
+def test_the_virtual_rung_crosses_lanes_only_as_f16_does(size, dim):
+    f16, native, virtual = (
+        compile_cleanly(rung, size, dim).count(CROSS_LANE) for rung in MFMA_RUNGS
+    )
+    assert f16 == virtual < native
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx90a", "gfx1100"])
+def test_simt_on_amd(arch):
+    kernel = compile_hip(simt_source(), arch)
+    # It takes every option at run time, and their strides outnumber the scalar registers. The rest
+    # may wait in the lanes of one vector register, but nothing may go to memory.
+    spills = kernel.spills
+    assert spills.pop("sgpr_spill_count", 0) <= (32 if arch == "gfx1100" else 64)
+    assert (kernel.warnings, spills) == ("", {})
+    assert not kernel.count("v_mfma")
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_simt_on_nvidia(arch):
+    kernel = compile_cuda(simt_source(), arch)
+    assert "warning" not in kernel.log
+    assert kernel.spills == {}
+
+
+def test_scratch_memory_is_noticed():
+    assert compile_hip(SPILLING).spills["private_segment_fixed_size"] >= 2048
+    assert compile_cuda(SPILLING, "sm_90").spills["stack frame"] >= 2048
+
+
+def test_an_error_names_the_kernels_own_file():
+    broken = simt_source().replace("fast_exp(row_max", "no_such_function(row_max")
+    with pytest.raises(AssertionError, match=r"simt\.cu:\d+.*no_such_function"):
+        compile_hip(broken)
