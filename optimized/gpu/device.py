@@ -39,9 +39,13 @@ def _cupy() -> Any:
         return f"CuPy finds no GPU: {error}"
 
 
+@cache
+def _properties(cupy: Any, device: int) -> Any:
+    return cupy.cuda.runtime.getDeviceProperties(device)
+
+
 def _property(name: str) -> str:
-    cupy = _cupy()
-    value = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice()).get(name, b"")
+    value = _properties(_cupy(), _cupy().cuda.runtime.getDevice()).get(name, b"")
     return value.decode() if isinstance(value, bytes) else str(value)
 
 

@@ -61,7 +61,8 @@ def _bits(value: Any) -> tuple[Any, DType]:
     if dtype.isbuiltin != 1:
         value = value.detach().view(torch.uint8 if dtype in FP8 else torch.int16)
     # DLPack also makes each library's current stream wait for the other's.
-    return sys.modules["cupy"].from_dlpack(value.detach()), dtype
+    with torch.cuda.device(value.device):
+        return sys.modules["cupy"].from_dlpack(value.detach()), dtype
 
 
 def _as_in(problem: Problem, name: str, array: Any, dtype: DType) -> Any:

@@ -13,7 +13,7 @@ from attnladder.optimized.gpu.emulator.runtime import Parameter, Region
 class Binary:
     def __init__(self, path: Path, code: str, *, traced: bool) -> None:
         self._path, self._code = path, code
-        position = ctypes.addressof(ctypes.c_char.in_dll(runtime.library(), "emu_position"))
+        position = runtime.address_of("emu_position")
         self._library = ctypes.CDLL(str(path))
         self.entry = ctypes.cast(self._library.emu_entry, ctypes.c_void_p).value or 0
         self._library.emu_parameters.restype = ctypes.POINTER(Parameter)
@@ -35,7 +35,7 @@ class Binary:
         self._base = self.entry - offsets["emu_entry"]
         regions = []
         for offset, size, kind, name in symbols:
-            if size and kind in "bBdDuV" and not name.startswith(("completed", "__")):
+            if size and kind in "bBdDuV" and not name.startswith(("completed", "__", "DW.")):
                 shared = offset % build.SHARED_SPACING == 0
                 label = f"{'shared ' * shared}`{name.rpartition('::')[2]}`"
                 regions.append(
@@ -47,11 +47,13 @@ class Binary:
         ]
 
     def line_of(self, return_address: int) -> tuple[str, int]:
-        """The innermost line that is the kernel's own, and not a wrapper's."""
+        """The innermost line that is the kernel's own, and not a header's."""
         offset = return_address - 1 - self._base
         frames = _output("addr2line", "--inlines", "--basenames", "-e", self._path, hex(offset))
         places = re.findall(r"(?m)^(.*):(\d+)", frames)
-        file, line = next((place for place in places if place[0] != "host.h"), ("?", 0))
+        file, line = next(
+            (place for place in places if self.text_of(place[0], int(place[1]))), ("?", 0)
+        )
         return file, int(line)
 
     def text_of(self, file: str, line: int) -> str:

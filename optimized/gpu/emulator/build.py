@@ -17,9 +17,14 @@ KERNEL_FILE = "kernel.cu"
 
 _HERE = Path(__file__).parent
 _COMMON = "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", f"-I{_HERE}"
-_DYNAMIC_SHARED = re.compile(
-    r"extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?([\w:<> ]+?)\s+(\w+)\s*\[\s*\]"
-)
+# What a macro cannot do. Each keeps every line where it is.
+_REWRITES = {
+    r"extern[ \t]+(volatile )?__shared__ +(?:__align__\(\d+\) +)?([\w:<> ]+?) +(\w+) *\[ *\]": (
+        r"\1\2* const \3 = reinterpret_cast<\2*>(emu_dynamic_shared)"
+    ),
+    r"\bstatic +__shared__|__shared__ +static\b": "__shared__",
+    r'#include *[<"](cuda\w*|hip/\w+)\.h[>"]|__noinline__': "",
+}
 
 
 class CompileError(ValueError):
@@ -51,26 +56,29 @@ def runtime_library() -> Path:
 
 
 def kernel_library(code: str, name: str, options: Sequence[str], *, traced: bool) -> Path:
-    code = _DYNAMIC_SHARED.sub(r"\1* \2 = static_cast<\1*>(emu_dynamic_shared())", code)
+    for pattern, replacement in _REWRITES.items():
+        code = re.sub(pattern, replacement, code)
     text = f'#include "host.h"\n#line 1 "{KERNEL_FILE}"\n{code}\nEMU_EXPORT(&{name})\n'
     # addr2line mistakes the file's name in DWARF 5.
     flags = [
         "-O1",
         "-gdwarf-4",
         "-g1",
-        "-w",
+        "-Werror=return-type",
         f"-DSHARED_SPACING={SHARED_SPACING if traced else 16}",
         *options,
     ]
     if traced:
-        flags.append("-fsanitize=thread,bounds,integer-divide-by-zero")
+        flags += "-fsanitize=thread,bounds,integer-divide-by-zero", "-fstack-protector-strong"
+        flags.append("-fstack-clash-protection")
+    linking = ["-Wl,-z,defs,--wrap=__stack_chk_fail,--wrap=__assert_fail"] if traced else []
 
     def build(target: Path) -> None:
         source, compiled = target.with_suffix(".cpp"), target.with_suffix(".o")
         source.write_text(text, encoding="utf-8")
         _compile(*flags, "-c", source, "-o", compiled)
         # A step of its own, so that the sanitizers' libraries stay out and ours answers for them.
-        _compile("-shared", compiled, runtime_library(), "-o", target)
+        _compile("-shared", *linking, compiled, runtime_library(), "-o", target)
 
     return _cached(repr((text, flags, str(runtime_library()))), build)
 

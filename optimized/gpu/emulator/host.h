@@ -1,7 +1,10 @@
 // CUDA's and HIP's built-ins for the host compiler, then the wrappers of kernels/device.cuh.
+#include <assert.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
+#include <cstring>
 #include <type_traits>
 
 #include "interface.h"
@@ -20,17 +23,30 @@
 // array, where an overrun lands, and tells these from other statics.
 #define __shared__ static __attribute__((used, aligned(SHARED_SPACING)))
 
-extern "C" __attribute__((visibility("default"))) const Position emu_position;
+extern "C" __attribute__((visibility("default"))) const EmuPosition emu_position;
 #define threadIdx emu_position.thread
 #define blockIdx emu_position.block
 #define blockDim emu_position.block_size
 #define gridDim emu_position.grid_size
 #define warpSize emu_position.wave_size
 
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-inline float2 make_float2(float x, float y) { return {x, y}; }
-inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+#define DEFINE_VECTORS(name, T)                                          \
+  struct alignas(8) name##2 { T x, y; };                                 \
+  struct name##3 { T x, y, z; };                                         \
+  struct alignas(16) name##4 { T x, y, z, w; };                          \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; }             \
+  inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }     \
+  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+DEFINE_VECTORS(float, float)
+DEFINE_VECTORS(int, int)
+DEFINE_VECTORS(uint, unsigned)
+
+#ifdef __FLT16_MAX__
+using __half = _Float16;
+using half = __half;
+inline float __half2float(__half x) { return x; }
+inline __half __float2half(float x) { return static_cast<__half>(x); }
+#endif
 
 template <class A, class B>
 std::common_type_t<A, B> min(A a, B b) { return b < a || a != a ? b : a; }
@@ -48,16 +64,16 @@ inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 
-inline void __syncthreads(Line line = {}) { emu_barrier(line); }
-inline void __syncwarp(uint64_t lanes = ~0ull, Line line = {}) { emu_ballot(lanes, false, line); }
-inline uint64_t __ballot_sync(uint64_t lanes, bool vote, Line line = {}) { return emu_ballot(lanes, vote, line); }
-inline bool __any_sync(uint64_t lanes, bool vote, Line line = {}) { return emu_ballot(lanes, vote, line); }
-inline bool __all_sync(uint64_t lanes, bool vote, Line line = {}) { return !emu_ballot(lanes, !vote, line); }
+inline void __syncthreads(EmuLine line = {}) { emu_barrier(line); }
+inline void __syncwarp(uint64_t lanes = ~0ull, EmuLine line = {}) { emu_ballot(lanes, false, line); }
+inline uint64_t __ballot_sync(uint64_t lanes, bool vote, EmuLine line = {}) { return emu_ballot(lanes, vote, line); }
+inline bool __any_sync(uint64_t lanes, bool vote, EmuLine line = {}) { return emu_ballot(lanes, vote, line); }
+inline bool __all_sync(uint64_t lanes, bool vote, EmuLine line = {}) { return !emu_ballot(lanes, !vote, line); }
 
 // A shuffle works within segments of `width` lanes. A lane that points outside keeps its own value.
 #define DEFINE_SHUFFLE(name, source_in_segment)                                                    \
   template <class T>                                                                               \
-  T name##_sync(uint64_t lanes, T value, int operand, int width = warpSize, Line line = {}) {      \
+  T name##_sync(uint64_t lanes, T value, int operand, int width = warpSize, EmuLine line = {}) {      \
     int lane = emu_position.lane, own = lane % width, source = source_in_segment;                  \
     uint64_t bits = 0;                                                                             \
     memcpy(&bits, &value, sizeof value);                                                           \
@@ -66,7 +82,7 @@ inline bool __all_sync(uint64_t lanes, bool vote, Line line = {}) { return !emu_
     return value;                                                                                  \
   }                                                                                                \
   template <class T>                                                                               \
-  T name(T value, int operand, int width = warpSize, Line line = {}) {                             \
+  T name(T value, int operand, int width = warpSize, EmuLine line = {}) {                             \
     return name##_sync(~0ull, value, operand, width, line);                                        \
   }
 DEFINE_SHUFFLE(__shfl, operand & (width - 1))
@@ -74,12 +90,30 @@ DEFINE_SHUFFLE(__shfl_xor, own ^ operand)
 DEFINE_SHUFFLE(__shfl_down, own + operand)
 DEFINE_SHUFFLE(__shfl_up, own - operand)
 
-template <class T>
-UNTRACED T atomicAdd(T* address, std::common_type_t<T> value) {
-  emu_access(address, sizeof(T), Access::ATOMIC, __builtin_return_address(0));
-  T old = *address;
-  *address = old + value;
-  return old;
+#define DEFINE_ATOMIC(name, updated, ...)                                           \
+  template <class T>                                                                \
+  UNTRACED T name(T* address, __VA_ARGS__) {                                        \
+    emu_access(address, sizeof(T), EmuAccess::ATOMIC, __builtin_return_address(0)); \
+    T old = *address;                                                               \
+    *address = updated;                                                             \
+    return old;                                                                     \
+  }
+DEFINE_ATOMIC(atomicAdd, old + value, std::common_type_t<T> value)
+DEFINE_ATOMIC(atomicMax, max(old, value), std::common_type_t<T> value)
+DEFINE_ATOMIC(atomicMin, min(old, value), std::common_type_t<T> value)
+DEFINE_ATOMIC(atomicExch, value, std::common_type_t<T> value)
+DEFINE_ATOMIC(atomicCAS, old == expected ? value : old, std::common_type_t<T> expected, std::common_type_t<T> value)
+inline void __threadfence() {}  // memory is always up to date here
+
+// GCC does not trace these two.
+UNTRACED inline void* emu_memset(void* to, int value, size_t bytes) {
+  emu_access_range(to, bytes, EmuAccess::WRITE, __builtin_return_address(0));
+  return memset(to, value, bytes);
+}
+UNTRACED inline void* emu_memcpy(void* to, const void* from, size_t bytes) {
+  emu_access_range(from, bytes, EmuAccess::READ, __builtin_return_address(0));
+  emu_access_range(to, bytes, EmuAccess::WRITE, __builtin_return_address(0));
+  return memcpy(to, from, bytes);
 }
 
 // The wrappers.
@@ -92,7 +126,7 @@ struct alignas(4 * N) Words {
 // Reported whole, since the host compiler might split what is one instruction on a device.
 template <int N>
 UNTRACED Words<N> load(const void* address) {
-  emu_access(address, 4 * N, Access::READ, __builtin_return_address(0));
+  emu_access(address, 4 * N, EmuAccess::READ, __builtin_return_address(0));
   Words<N> words;
   memcpy(&words, address, 4 * N);
   return words;
@@ -100,12 +134,12 @@ UNTRACED Words<N> load(const void* address) {
 
 template <int N>
 UNTRACED void store(void* address, Words<N> words) {
-  emu_access(address, 4 * N, Access::WRITE, __builtin_return_address(0));
+  emu_access(address, 4 * N, EmuAccess::WRITE, __builtin_return_address(0));
   memcpy(address, &words, 4 * N);
 }
 
-inline unsigned shuffle(unsigned value, int lane, Line line = {}) { return __shfl(value, lane, warpSize, line); }
-inline float shuffle_xor(float value, int bits, Line line = {}) { return __shfl_xor(value, bits, warpSize, line); }
+inline unsigned shuffle(unsigned value, int lane, EmuLine line = {}) { return __shfl(value, lane, warpSize, line); }
+inline float shuffle_xor(float value, int bits, EmuLine line = {}) { return __shfl_xor(value, bits, warpSize, line); }
 inline float fast_exp2(float x) { return exp2f(x); }
 
 inline float widen_f16(unsigned bits) {
@@ -138,7 +172,7 @@ inline unsigned pack_e4m3fnuz(float a, float b, float c, float d) {
 }
 
 #define DEFINE_MFMA(name, N, instruction)                                      \
-  inline void name(Words<2> a, Words<2> b, float(&acc)[N], Line line = {}) { \
+  inline void name(Words<2> a, Words<2> b, float(&acc)[N], EmuLine line = {}) { \
     emu_matrix(instruction, &a, &b, acc, line);                                \
   }
 DEFINE_MFMA(mfma_f16, 4, "MFMA_F32_16x16x16_F16")
@@ -151,22 +185,22 @@ DEFINE_MFMA(mfma_fp8, 16, "MFMA_F32_32x32x16_F8E4M3FNUZ")
 template <class T>
 constexpr char emu_kind = std::is_floating_point_v<T> ? 'f' : std::is_integral_v<T> ? 'i' : 'V';
 
-struct Parameter {
+struct EmuParameter {
   char kind;  // as NumPy's, of the value or of what it points to
   bool is_pointer;
   int bytes;
 };
 
 template <class T>
-constexpr Parameter emu_parameter() {
+constexpr EmuParameter emu_parameter() {
   using Value = std::remove_pointer_t<T>;
   using Sized = std::conditional_t<std::is_void_v<Value>, char, Value>;
   return {emu_kind<Value>, std::is_pointer_v<T>, sizeof(Sized)};
 }
 
 template <class... Types>
-const Parameter* emu_signature(void (*)(Types...)) {
-  static constexpr Parameter parameters[] = {emu_parameter<Types>()..., {}};
+const EmuParameter* emu_signature(void (*)(Types...)) {
+  static constexpr EmuParameter parameters[] = {emu_parameter<Types>()..., {}};
   return parameters;
 }
 
@@ -178,10 +212,13 @@ UNTRACED void emu_call(void (*volatile kernel)(Types...), void** arguments) {
   InOrder{kernel, *static_cast<Types*>(*arguments++)...};
 }
 
+#define memset(...) emu_memset(__VA_ARGS__)
+#define memcpy(...) emu_memcpy(__VA_ARGS__)
+
 #define EMU_EXPORT(...)                                                                             \
   extern "C" __attribute__((visibility("default"))) void emu_entry(void** arguments) {             \
     emu_call(__VA_ARGS__, arguments);                                                               \
   }                                                                                                 \
-  extern "C" __attribute__((visibility("default"))) const Parameter* emu_parameters() {            \
+  extern "C" __attribute__((visibility("default"))) const EmuParameter* emu_parameters() {            \
     return emu_signature(__VA_ARGS__);                                                              \
   }

@@ -7,28 +7,29 @@ struct dim3 {
   unsigned x, y, z;
 };
 
-struct Position {  // of the thread that is running
+struct EmuPosition {  // of the thread that is running
   dim3 thread, block, block_size, grid_size;
   int wave_size, lane;
 };
 
-struct Line {  // as a default argument, it is the line of the call
+struct EmuLine {  // as a default argument, it is the line of the call
   const char* file;
   int number;
-  Line(const char* file = __builtin_FILE(), int number = __builtin_LINE()) : file(file), number(number) {}
+  EmuLine(const char* file = __builtin_FILE(), int number = __builtin_LINE()) : file(file), number(number) {}
 };
 
-enum class Access { READ, WRITE, ATOMIC };
+enum class EmuAccess { READ, WRITE, ATOMIC };
 
 #pragma GCC visibility push(default)
 extern "C" {
-void emu_barrier(Line);
+void emu_barrier(EmuLine);
 // The collectives of a wave. `lanes` has a bit for each lane that must take part.
-uint64_t emu_shuffle(uint64_t lanes, uint64_t value, int source, Line);
-uint64_t emu_ballot(uint64_t lanes, bool vote, Line);
-void emu_matrix(const char* instruction, const void* a, const void* b, float* acc, Line);
+uint64_t emu_shuffle(uint64_t lanes, uint64_t value, int source, EmuLine);
+uint64_t emu_ballot(uint64_t lanes, bool vote, EmuLine);
+void emu_matrix(const char* instruction, const void* a, const void* b, float* acc, EmuLine);
 
-void emu_access(const void* address, size_t bytes, Access, const void* code);
-void* emu_dynamic_shared();
+void emu_access(const void* address, size_t bytes, EmuAccess, const void* code);
+void emu_access_range(const void* address, size_t bytes, EmuAccess, const void* code);
+extern char emu_dynamic_shared[];
 }
 #pragma GCC visibility pop

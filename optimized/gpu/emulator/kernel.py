@@ -18,6 +18,7 @@ from attnladder.optimized.gpu.emulator.runtime import Parameter, Region
 from attnladder.reference.formats import Array
 
 MAX_THREADS = 1024
+MAX_STATIC_SHARED = {32: 48 << 10, 64: 64 << 10}  # CUDA's and AMD's, by wave size
 MAX_DYNAMIC_SHARED = 227 << 10  # the most that any of our targets has
 _ONE_AT_A_TIME = (
     threading.Lock()
@@ -77,7 +78,13 @@ class RawKernel:
     @cached_property
     def _binary(self) -> Binary:
         path = build.kernel_library(self.code, self.name, self._options, traced=self.traced)
-        return Binary(path, self.code, traced=self.traced)
+        binary = Binary(path, self.code, traced=self.traced)
+        shared = sum(region.bytes for region in binary.regions if region.is_shared)
+        if shared > (most := MAX_STATIC_SHARED[self.wave_size]):
+            raise build.CompileError(
+                f"its __shared__ arrays take {shared} bytes; the most is {most}"
+            )
+        return binary
 
     def __call__(
         self,
@@ -108,8 +115,7 @@ class RawKernel:
             for index, arg in enumerate(args)
             if binary.parameters[index].is_pointer and arg is not None
         }
-        dynamic = np.zeros(shared_mem + 128, np.uint8)
-        dynamic_start = -(-dynamic.ctypes.data // 128) * 128
+        dynamic_start = runtime.address_of("emu_dynamic_shared")
         regions = [
             *binary.regions,
             Region(b"dynamic shared memory", dynamic_start, shared_mem, True, True, True),
@@ -124,7 +130,6 @@ class RawKernel:
             block=block,
             wave_size=self.wave_size,
             is_traced=self.traced,
-            dynamic_shared=dynamic_start,
             regions=(Region * len(regions))(*regions),
             instructions=(runtime.Instruction * len(instructions))(*instructions),
             region_count=len(regions),
@@ -171,7 +176,10 @@ def _passed(index: int, arg: Any, parameter: Parameter) -> Array:
             return np.zeros((), np.uintp)
         if not isinstance(arg, np.ndarray) or arg.dtype.hasobject:
             raise TypeError(f"argument {index} is a pointer, so it takes a NumPy array of numbers")
-        if kind == "f" and arg.dtype != wanted:
+        # A pointer to bytes may hold anything, and f16 may travel as 16-bit integers.
+        as_integers = kind == "i" and parameter.bytes > 1
+        wrong = arg.itemsize != parameter.bytes or arg.dtype in ("float32", "float64")
+        if (kind == "f" and arg.dtype != wanted) or (as_integers and wrong):
             raise TypeError(f"argument {index} points to {wanted}, but the array is {arg.dtype}")
         return np.array(arg.ctypes.data, np.uintp)
     value = np.array(arg)

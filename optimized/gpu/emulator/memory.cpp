@@ -8,7 +8,7 @@
 
 #include "runtime.h"
 
-extern "C" Position emu_position;
+extern "C" EmuPosition emu_position;
 
 namespace {
 
@@ -22,7 +22,7 @@ struct Touch {
 };
 
 struct History {
-  Touch write, read;
+  Touch write, read, atomic;
 };
 
 uint64_t now, block_start, last_barrier;
@@ -59,20 +59,24 @@ struct {
   Touch touch;
 } unwritten;
 
-void check_shared(const Region& region, size_t offset, size_t bytes, Access access, const void* code) {
+void check_shared(const Region& region, size_t offset, size_t bytes, EmuAccess access, const void* code) {
   History* history = histories[&region - launch->regions].data() + offset;
   const Touch touch = {now, code, running};
-  const char* verb = access == Access::WRITE ? "writes" : "reads";
+  const char* verb = access == EmuAccess::READ ? "reads" : "writes";
   for (size_t i = 0; i < bytes; i++) {
     History& byte = history[i];
     if (!is_before_now(byte.write)) race(region, offset + i, verb, byte.write, "wrote");
-    const bool read_is_past = is_before_now(byte.read);
-    if (access == Access::WRITE) {
-      if (!read_is_past) race(region, offset + i, verb, byte.read, "read");
+    const bool read_is_past = is_before_now(byte.read), atomic_is_past = is_before_now(byte.atomic);
+    // Atomics are in order among themselves, and with nothing else.
+    if (!atomic_is_past && access != EmuAccess::ATOMIC) race(region, offset + i, verb, byte.atomic, "updated");
+    if (!read_is_past && access != EmuAccess::READ) race(region, offset + i, verb, byte.read, "read");
+    if (access == EmuAccess::WRITE) {
       byte.write = touch;
     } else {
       if (byte.write.time < block_start && !unwritten.region) unwritten = {&region, offset + i, touch};
-      if (read_is_past) byte.read = touch;  // else keep the one that a write here would race with
+      // Of two that are not in order, keep the earlier: it is the one that this thread can race with.
+      if (access == EmuAccess::READ && read_is_past) byte.read = touch;
+      if (access == EmuAccess::ATOMIC && atomic_is_past) byte.atomic = touch;
     }
   }
 }
@@ -124,8 +128,8 @@ int extra_cycles(const Request& request, int words_each) {
   return extra;
 }
 
-[[noreturn]] void out_of_bounds(uintptr_t address, size_t bytes, Access access) {
-  const char* verb = access == Access::READ ? "reads" : "writes";
+[[noreturn]] void out_of_bounds(uintptr_t address, size_t bytes, EmuAccess access) {
+  const char* verb = access == EmuAccess::READ ? "reads" : "writes";
   const Region* nearest = nullptr;
   uintptr_t least = 1 << 24;
   for (const Region* region = launch->regions; region < launch->regions + launch->region_count; region++) {
@@ -137,7 +141,7 @@ int extra_cycles(const Request& request, int words_each) {
         ptrdiff_t(address - nearest->start), nearest->name, size_t(nearest->bytes));
 }
 
-void trace(const void* pointer, size_t bytes, size_t alignment, Access access, const void* code) {
+void trace(const void* pointer, size_t bytes, size_t alignment, EmuAccess access, const void* code) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(pointer);
   if (address - running_stack < STACK_BYTES) return;  // registers, on a device
   launch->code[0] = code;
@@ -150,7 +154,7 @@ void trace(const void* pointer, size_t bytes, size_t alignment, Access access, c
     fault("misaligned: %s moves %zu bytes at byte %zu of %s, whose address is not a multiple of %zu",
           thread_name(running), bytes, offset, region->name, alignment);
   }
-  if (access != Access::READ && !region->is_writable) {
+  if (access != EmuAccess::READ && !region->is_writable) {
     // The same memory may have been passed twice.
     if (std::none_of(region, end, [&](const Region& r) { return r.is_writable && holds(r); })) {
       fault("read-only: %s writes to %s", thread_name(running), region->name);
@@ -160,9 +164,9 @@ void trace(const void* pointer, size_t bytes, size_t alignment, Access access, c
   if (region->is_shared) {
     check_shared(*region, offset, bytes, access, code);
     record_request(code, offset, bytes);
-    (access == Access::READ ? counts.shared_bytes_read : counts.shared_bytes_written) += bytes;
+    (access == EmuAccess::READ ? counts.shared_bytes_read : counts.shared_bytes_written) += bytes;
   } else if (region->is_counted) {
-    (access == Access::READ ? counts.global_bytes_read : counts.global_bytes_written) += bytes;
+    (access == EmuAccess::READ ? counts.global_bytes_read : counts.global_bytes_written) += bytes;
   }
   launch->code[0] = nullptr;
 }
@@ -220,16 +224,20 @@ void count_bank_conflicts() {
   open_sites.clear();
 }
 
-void emu_access(const void* address, size_t bytes, Access access, const void* code) {
+void emu_access(const void* address, size_t bytes, EmuAccess access, const void* code) {
   if (launch->is_traced) trace(address, bytes, bytes, access, code);
+}
+
+void emu_access_range(const void* address, size_t bytes, EmuAccess access, const void* code) {
+  if (launch->is_traced && bytes) trace(address, bytes, 1, access, code);
 }
 
 #define CALLER __builtin_return_address(0)
 #define DEFINE_HOOKS(N)                                                                        \
-  void __tsan_read##N(void* p) { trace(p, N, N, Access::READ, CALLER); }                       \
-  void __tsan_write##N(void* p) { trace(p, N, N, Access::WRITE, CALLER); }                     \
-  void __tsan_unaligned_read##N(void* p) { trace(p, N, 1, Access::READ, CALLER); }             \
-  void __tsan_unaligned_write##N(void* p) { trace(p, N, 1, Access::WRITE, CALLER); }
+  void __tsan_read##N(void* p) { trace(p, N, N, EmuAccess::READ, CALLER); }                       \
+  void __tsan_write##N(void* p) { trace(p, N, N, EmuAccess::WRITE, CALLER); }                     \
+  void __tsan_unaligned_read##N(void* p) { trace(p, N, 1, EmuAccess::READ, CALLER); }             \
+  void __tsan_unaligned_write##N(void* p) { trace(p, N, 1, EmuAccess::WRITE, CALLER); }
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -238,20 +246,30 @@ DEFINE_HOOKS(2)
 DEFINE_HOOKS(4)
 DEFINE_HOOKS(8)
 DEFINE_HOOKS(16)
-void __tsan_read_range(void* p, size_t bytes) { trace(p, bytes, 1, Access::READ, CALLER); }
-void __tsan_write_range(void* p, size_t bytes) { trace(p, bytes, 1, Access::WRITE, CALLER); }
+void __tsan_read_range(void* p, size_t bytes) { trace(p, bytes, 1, EmuAccess::READ, CALLER); }
+void __tsan_write_range(void* p, size_t bytes) { trace(p, bytes, 1, EmuAccess::WRITE, CALLER); }
 void* __tsan_memset(void* to, int value, size_t bytes) {
-  trace(to, bytes, 1, Access::WRITE, CALLER);
+  emu_access_range(to, bytes, EmuAccess::WRITE, CALLER);
   return __builtin_memset(to, value, bytes);
 }
 void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
-  trace(from, bytes, 1, Access::READ, CALLER);
-  trace(to, bytes, 1, Access::WRITE, CALLER);
+  emu_access_range(from, bytes, EmuAccess::READ, CALLER);
+  emu_access_range(to, bytes, EmuAccess::WRITE, CALLER);
   return __builtin_memmove(to, from, bytes);
 }
 void __tsan_init() {}
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
+
+// The linker sends these two here, in place of the C library's, which end the process.
+void __wrap___stack_chk_fail() {
+  launch->code[0] = CALLER;
+  fault("out of bounds: %s overran a local array of the function that ends here", thread_name(running));
+}
+void __wrap___assert_fail(const char* condition, const char* file, unsigned line, const char*) {
+  launch->files[0] = file, launch->lines[0] = line;
+  fault("assertion failed in %s: %s", thread_name(running), condition);
+}
 
 void __ubsan_handle_out_of_bounds(const SanitizerLocation* location, uintptr_t index) {
   blame(location);

@@ -28,7 +28,6 @@ struct Launch {
   void** arguments;
   dim3 grid, block;
   int wave_size, is_traced;
-  void* dynamic_shared;
   const Region* regions;
   Instruction* instructions;
   int region_count, instruction_count;

@@ -50,7 +50,6 @@ class Launch(ctypes.Structure):
         *_fields(c_void_p, "entry arguments"),
         *_fields(c_uint * 3, "grid block"),
         *_fields(c_int, "wave_size is_traced"),
-        ("dynamic_shared", c_void_p),
         ("regions", POINTER(Region)),
         ("instructions", POINTER(Instruction)),
         *_fields(c_int, "region_count instruction_count"),
@@ -67,6 +66,10 @@ def library() -> ctypes.CDLL:
     runtime = ctypes.CDLL(str(build.runtime_library()))
     runtime.emu_run.argtypes, runtime.emu_run.restype = (POINTER(Launch), c_uint64), c_bool
     return runtime
+
+
+def address_of(symbol: str) -> int:
+    return ctypes.addressof(c_char.in_dll(library(), symbol))
 
 
 @cache

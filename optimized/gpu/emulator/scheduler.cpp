@@ -6,7 +6,9 @@
 #undef _FORTIFY_SOURCE  // it forbids a longjmp to another stack
 #define _XOPEN_SOURCE 700
 #define _DARWIN_C_SOURCE
+#include <pthread.h>
 #include <setjmp.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -18,7 +20,8 @@
 #include "runtime.h"
 
 extern "C" {
-__attribute__((visibility("default"))) Position emu_position;
+__attribute__((visibility("default"))) EmuPosition emu_position;
+alignas(128) __attribute__((visibility("default"))) char emu_dynamic_shared[256 << 10];
 }
 Launch* launch;
 int running;
@@ -36,7 +39,7 @@ struct Thread {
   char* stack;
   dim3 index;
   State state;
-  Line line;  // where it waits
+  EmuLine line;  // where it waits
   uint64_t lanes, value;
   int source;
   const char* instruction;
@@ -48,7 +51,7 @@ int thread_count;
 jmp_buf scheduler, abandon;
 
 // Between the fibers we use _setjmp, because swapcontext makes a system call each time.
-void wait(State state, Line line) {
+void wait(State state, EmuLine line) {
   Thread& self = threads[running];
   self.state = state;
   self.line = line;
@@ -193,6 +196,36 @@ dim3 unravel(uint64_t index, dim3 size) {
   return {unsigned(index % size.x), unsigned(index / size.x % size.y), unsigned(index / size.x / size.y)};
 }
 
+// The last resort, for what tracing cannot see: a fiber that wrecks or exhausts its own stack.
+struct CrashGuard {
+  static inline struct sigaction before;
+  static inline pthread_t owner;
+  stack_t stack_before;
+
+  static void on_crash(int) {
+    if (!pthread_equal(pthread_self(), owner)) return void(sigaction(SIGSEGV, &before, nullptr));
+    launch->code[0] = nullptr;
+    fault("crash: %s touched memory that it does not own, as by overrunning a local array or its stack",
+          thread_name(running));
+  }
+
+  CrashGuard() {
+    static char spare[128 << 10];
+    stack_t stack = {};
+    stack.ss_sp = spare, stack.ss_size = sizeof spare;
+    sigaltstack(&stack, &stack_before);
+    struct sigaction action = {};
+    action.sa_handler = on_crash, action.sa_flags = SA_ONSTACK | SA_NODEFER;
+    owner = pthread_self();
+    sigaction(SIGSEGV, &action, &before);
+  }
+
+  ~CrashGuard() {
+    sigaction(SIGSEGV, &before, nullptr);
+    sigaltstack(&stack_before, nullptr);
+  }
+};
+
 }  // namespace
 
 // The fibers are simply left where they are. The next run starts them afresh.
@@ -214,33 +247,32 @@ const char* thread_name(int thread) {
   return name;
 }
 
-void emu_barrier(Line line) { wait(State::BARRIER, line); }
+void emu_barrier(EmuLine line) { wait(State::BARRIER, line); }
 
-uint64_t emu_shuffle(uint64_t lanes, uint64_t value, int source, Line line) {
+uint64_t emu_shuffle(uint64_t lanes, uint64_t value, int source, EmuLine line) {
   Thread& self = threads[running];
   self.lanes = lanes, self.value = value, self.source = source;
   wait(State::SHUFFLE, line);
   return self.value;
 }
 
-uint64_t emu_ballot(uint64_t lanes, bool vote, Line line) {
+uint64_t emu_ballot(uint64_t lanes, bool vote, EmuLine line) {
   Thread& self = threads[running];
   self.lanes = lanes, self.value = vote;
   wait(State::BALLOT, line);
   return self.value;
 }
 
-void emu_matrix(const char* instruction, const void* a, const void* b, float* acc, Line line) {
+void emu_matrix(const char* instruction, const void* a, const void* b, float* acc, EmuLine line) {
   Thread& self = threads[running];
   self.lanes = ~0ull, self.instruction = instruction, self.operands = {a, b, acc};
   wait(State::MATRIX, line);
 }
 
-void* emu_dynamic_shared() { return launch->dynamic_shared; }
-
 // Run one block. Python calls this for each, so that Ctrl-C is heard in between. False on a fault.
 extern "C" __attribute__((visibility("default"))) bool emu_run(Launch* given, uint64_t block) {
   launch = given;
+  CrashGuard guard;
   if (_setjmp(abandon)) return false;
   emu_position = {{}, unravel(block, launch->grid), launch->block, launch->grid, launch->wave_size, 0};
   if (block == 0) {

@@ -40,7 +40,12 @@ __device__ inline Quad load_quad(const float* address) {
   return quad;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call given) {
+  // With every option read at run time, the strides alone outnumber AMD's scalar registers.
+  __shared__ Call call;
+  if (threadIdx.x == 0) call = given;
+  __syncthreads();
+
   __shared__ __align__(16) float q_tile[BLOCK_Q][PITCH];
   __shared__ __align__(16) float kv_tile[BLOCK_KV][PITCH];  // K, then V
   __shared__ __align__(16) float probs_tile[BLOCK_KV][BLOCK_Q + 4];  // [key][row]

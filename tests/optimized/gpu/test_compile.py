@@ -78,11 +78,7 @@ def test_the_virtual_rung_crosses_lanes_only_as_f16_does(size, dim):
 @pytest.mark.parametrize("arch", ["gfx942", "gfx90a", "gfx1100"])
 def test_simt_on_amd(arch):
     kernel = compile_hip(simt_source(), arch)
-    # It takes every option at run time, and their strides outnumber the scalar registers. The rest
-    # may wait in the lanes of one vector register, but nothing may go to memory.
-    spills = kernel.spills
-    assert spills.pop("sgpr_spill_count", 0) <= (32 if arch == "gfx1100" else 64)
-    assert (kernel.warnings, spills) == ("", {})
+    assert (kernel.warnings, kernel.spills) == ("", {})
     assert not kernel.count("v_mfma")
 
 

@@ -79,6 +79,9 @@ def test_a_template_with_shuffles_atomics_and_dynamic_shared_memory(wave_size, s
         ),
         ("if (!blockIdx.x) a[t] = 1;\nx[t] = a[t];", r"unwritten .* in block \(1, 0, 0\)", 3),
         ("store(x + 1, load<4>(x));", "misaligned: thread 0 moves 16 bytes at byte 4", 2),
+        ("\nassert(t < 9);", "assertion failed in thread 9: t < 9", 3),
+        ("memset(x, 0, 260);", "writes 260 bytes at byte 0 of argument 0", 2),
+        ("if (!t) a[0] = 0; __syncthreads(); atomicAdd(a, 1);\nif (!t) *x = *a;", "barrier", 2),
         ("x[t] = 1 / t;", "division by zero", 2),
         ("float c[4];\nmfma_f16({}, {}, c);", "needs a full wave of 64 lanes", 3),
     ],
@@ -99,11 +102,61 @@ def test_faults(body, message, line):
         ("if (t % 32 < 2) x[t] = __shfl_xor_sync(3, t, 1);", np.r_[1, 0, 2:32, 33, 32, 34:64]),
         ("x[t] = __shfl_up_sync(~0u, t, 1, 4);", np.arange(64) - (np.arange(64) % 4 > 0)),
         ("x[t] = __popc(__ballot_sync(~0u, t < 35));", [32] * 32 + [3] * 32),
+        ("if (!t) memset(a, 0, sizeof a); __syncthreads(); x[t] = a[t];", np.zeros(64)),
+        (
+            "static __shared__ int m; if (!t) m = 0; __syncthreads(); atomicMax(&m, t);"
+            "__syncthreads(); x[t] = m;",
+            [63] * 64,
+        ),
         ("static const float table[] = {5, 7}; x[t] = table[t % 2];", [5, 7] * 32),
     ],
 )
 def test_sound_kernels_raise_no_alarm(body, expected):
     np.testing.assert_array_equal(run(body), expected)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "float own[32]; for (int i = 0; i < 40; i++) store(own + i, Words<1>{7});",
+        "volatile float huge[1 << 18]; huge[t] = 1; x[t] = huge[t];",
+    ],
+)
+def test_a_wrecked_stack_is_a_fault_too(body):
+    with pytest.raises(KernelFault, match="local array"):
+        run(body)
+    assert run("x[t] += 1;")[-1] == 64
+
+
+def test_the_usual_trappings_of_a_cuda_file():
+    code = """#include <cuda_runtime.h>
+        #include <cuda_fp16.h>
+        #include <algorithm>
+        extern __shared__ int staged[];
+        struct Line { int2 ends; };
+        __global__ void f(int* x) {
+          staged[threadIdx.x] = Line{make_int2(std::max(*x, 7), 0)}.ends.x;
+          *x = staged[threadIdx.x];
+        }"""
+    kernel, x = RawKernel(code, "f"), np.zeros(1, np.int32)
+    kernel((1,), (1,), (x,), shared_mem=4)
+    assert x[0] == 7
+    with pytest.raises(TypeError, match="points to int32, but the array is int64"):
+        kernel((1,), (1,), (np.arange(1),), shared_mem=4)
+
+
+@pytest.mark.parametrize(
+    ("helper", "message"),
+    [
+        ("float g(float);", "undefined reference"),
+        ("float g(float) {}", "return"),
+        ("float g(float x) { __shared__ float big[20000]; return big[int(x)]; }", "80000 bytes"),
+    ],
+)
+def test_what_a_device_compiler_would_refuse(helper, message):
+    kernel = RawKernel(helper + "__global__ void f(float* x) { *x = g(*x); }", "f")
+    with pytest.raises(CompileError, match=message):
+        kernel((1,), (1,), (np.zeros(1, np.float32),))
 
 
 def test_arguments_are_checked():

@@ -98,7 +98,8 @@ def test_masked_tiles_are_skipped(rung):
     arrays = operands(rung, 1, 32, 1024, 64)
     _, whole = run(rung, arrays)
     _, part = run(rung, arrays, window=(96, 0), past_len=500)
-    assert part.barriers == whole.barriers / 8
+    _, none = run(rung, arrays, kv_len=0)
+    assert part.barriers - none.barriers == (whole.barriers - none.barriers) / 8
 
 
 def test_simt_on_waves_of_64_and_with_large_heads():
