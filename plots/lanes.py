@@ -1,6 +1,5 @@
 """The figures of `attnladder layout`: matrices with a lane's number in each cell."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 
 from attnladder.plots.style import COLOURS, MUTED
+from attnladder.reference.files import replacing
 from attnladder.reference.formats import Array
 from attnladder.reference.lanes.chaining import Chain
 
@@ -48,18 +48,10 @@ def chained(first: str, chains: Mapping[str, Chain]) -> Figure:
 
 
 def save(figure: Figure, path: Path) -> None:
-    """Draw to a draft and rename it, so that a failure never leaves half a picture."""
     if path.suffix.lower() not in FILE_TYPES:
         raise ValueError(f"cannot write {path}: the name must end in {', '.join(FILE_TYPES)}")
-    target = path.resolve()  # through a link, so that the link survives
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
-    if target.exists() and not target.is_file():
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".attnladder-") as folder:
-        draft = Path(folder, f"draft{path.suffix}")
+    with replacing(path, path.suffix) as draft:
         figure.savefig(draft, bbox_inches="tight")
-        draft.replace(target)
 
 
 def _figure(title: str, note: str, panels: Sequence[Panel], *, stacked: bool) -> Figure:

@@ -5,7 +5,8 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,19 @@ def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> No
         name: array.astype(F32) if array.dtype in FORMATS and array.dtype.isbuiltin != 1 else array
         for name, array in arrays.items()
     }
+    with replacing(path, ".npz") as draft:
+        np.savez(draft, allow_pickle=False, **storable)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str], suffix: str) -> Iterator[Path]:
+    """A draft to write, which takes the place of `path` only once it is whole."""
     target = Path(path).resolve()  # through a link, so that the link survives
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write {path}: it is not a regular file")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".attnladder-") as folder:
-        draft = Path(folder, "draft.npz")
-        np.savez(draft, allow_pickle=False, **storable)
+        draft = Path(folder, f"draft{suffix}")
+        yield draft
         draft.replace(target)

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from attnladder.bench.measure import OURS, Measurement
 from attnladder.bench.peers import EVERY_PEER
+from attnladder.reference.files import replacing
 
 Results = dict[str, list[Measurement]]  # "cases", and perhaps "rungs" and "tiles"
 
@@ -89,4 +90,5 @@ def draw(results: Results, hardware: str, folder: Path) -> None:
             points, ceilings["fma"] / 1e9, ceilings["read"] / 1e9, hardware
         )
     for name, figure in figures.items():
-        figure.savefig(folder / f"{name}.png")
+        with replacing(folder / f"{name}.png", ".png") as draft:
+            figure.savefig(draft)
