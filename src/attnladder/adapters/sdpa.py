@@ -1,6 +1,7 @@
 """`torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,15 @@ def scaled_dot_product_attention(
 ) -> Any:
     """PyTorch's function: leading axes broadcast, and causal is aligned top-left."""
     refuse_dropout(dropout_p)
+    past_len = 0
+    biases = sys.modules.get("torch.nn.attention.bias")
+    if biases is not None and isinstance(attn_mask, biases.CausalBias):
+        # It is a tensor only in name: its memory is uninitialised.
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+        if attn_mask.variant == biases.CausalVariant.LOWER_RIGHT:
+            past_len = attn_mask.seq_len_kv - attn_mask.seq_len_q
+        attn_mask, is_causal = None, True
     q, k, v, mask = foreign.operands(
         query=query, key=key, value=value, attn_mask=attn_mask
     ).values()
@@ -65,7 +75,7 @@ def scaled_dot_product_attention(
         four_axes(v, v_heads),
         scale=scale,
         causal=is_causal,
-        past_len=0,
+        past_len=past_len,
         out_dtype=same_dtype(q),
         rung=rung,
         **given(**mask_or_bias(mask)),

@@ -33,6 +33,17 @@ def test_it_stands_in_for_pytorch(q_shape, kv_shape, mask_shape, options, boolea
         torch.testing.assert_close(out, expected)
 
 
+@pytest.mark.parametrize("variant", ["causal_upper_left", "causal_lower_right"])
+def test_a_causal_bias_object_is_a_causal_mask(variant):
+    torch = peer("torch")
+    bias = getattr(peer("torch.nn.attention.bias"), variant)(5, 9)
+    q, k, v = map(torch.from_numpy, qkv())
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+    torch.testing.assert_close(scaled_dot_product_attention(q, k, v, bias), expected)
+    with pytest.raises(ValueError, match="is_causal must be False"):
+        scaled_dot_product_attention(q, k, v, bias, is_causal=True)
+
+
 def test_dropout_and_ungrouped_heads_are_refused():
     with pytest.raises(ValueError, match="dropout_p"):
         scaled_dot_product_attention(*qkv(), dropout_p=0.1)
