@@ -26,6 +26,7 @@ ATTEMPTS = 5  # how many failed trials the whole library is tried on
 AFFORDABLE = 100_000  # the cost of the largest case on which rival mistakes are compared
 UNKNOWN = "the result is wrong, and no known mistake reproduces it"
 _LIMITS_HINT = "if the kernel does not take such calls, say so with `limits` or `features`"
+_ARRAYS_HINT = "if the kernel does not take NumPy's arrays, name their library with `arrays`"
 # The first of these that fails names the mistake, since it would fail the later ones too.
 _BY_LAYOUT = {
     "fenced": "reads_out_of_bounds",
@@ -84,7 +85,8 @@ class Diagnosis:
                 trials[0], lambda each: each.fault == fault and each.detail.endswith(line)
             )
             hints = [*clues.in_common(trials, self.passed)]
-            hints += [_LIMITS_HINT] * (fault == Fault.RAISES)
+            if fault == Fault.RAISES:
+                hints.append(_ARRAYS_HINT if "ndarray" in smallest.detail else _LIMITS_HINT)
             message = f"{MISTAKES[fault].message}: {smallest.detail}"
             yield Finding(fault.value, message, _names(trials), smallest.case, tuple(hints))
 

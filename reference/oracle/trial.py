@@ -76,7 +76,7 @@ class Subject:
                 values = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
                 results = [self.to_numpy(value) for value in values[: len(names)]]
                 after = {name: self.to_numpy(x) for name, x in (operands | given).items()}
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # an exit with 0 would look like a pass
             return Trial(case, Fault.RAISES, _describe(error)), None
 
         if len(values) != len(names) or any(value is None for value in values):
@@ -90,7 +90,7 @@ class Subject:
         return judge(case, dict(zip(names, results, strict=True))), values[0]
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     text = str(error).strip().partition("\n")[0][:300]
     return f"{type(error).__name__}: {text} ({Path(frame.filename).name}:{frame.lineno})"

@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 from contextlib import redirect_stdout
+from dataclasses import fields
 from enum import StrEnum
 from functools import reduce
 from pathlib import Path
@@ -14,7 +15,8 @@ from typing import Annotated, Any
 import typer
 
 from attnladder import adapters, checking
-from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.contract import FEATURES, Limits
+from attnladder.reference.precision import Precision
 
 
 class Signature(StrEnum):
@@ -62,8 +64,12 @@ def check(
     """Check an attention kernel, and name its mistake."""
     names = [name.strip() for group in features or () for name in group.split(",") if name.strip()]
     is_preset = precision is not None and len(precision) == 1 and "=" not in precision[0]
-    declared = precision[0] if precision and is_preset else _settings("--precision", precision)
-    limits = _settings("--limit", limit)
+    declared = (
+        precision[0] if precision and is_preset else _settings("--precision", precision, Precision)
+    )
+    limits = _settings("--limit", limit, Limits)
+    if save is not None and not save.parent.is_dir():
+        raise ValueError(f"--save is {save}, but there is no folder {save.parent}")
 
     with redirect_stdout(sys.stderr):  # what the kernel prints must not spoil the report
         kernel, supported = _load(target), tuple(FEATURES)
@@ -99,7 +105,7 @@ def _load(target: str) -> Any:
     sys.path.insert(0, str(Path(source).resolve().parent) if is_file else os.getcwd())
     try:
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a script may exit with 0, which means a pass
         raise ValueError(f"cannot import {source}: {type(error).__name__}: {error}") from None
     first, *rest = function.split(".")
     try:
@@ -111,13 +117,16 @@ def _load(target: str) -> Any:
     return kernel
 
 
-def _settings(option: str, assignments: list[str] | None) -> Any:
+def _settings(option: str, assignments: list[str] | None, of: type[Limits | Precision]) -> Any:
+    known = [field.name for field in fields(of)]
     settings: dict[str, Any] = {}
     for assignment in assignments or ():
         name, equals, text = assignment.partition("=")
         if not equals:
             raise ValueError(f"{option} takes NAME=VALUE, not {assignment!r}")
         name = name.replace("-", "_")
+        if name not in known:
+            raise ValueError(f"{option} has no {name!r}; choose from {', '.join(known)}")
         settings[name] = [*map(_value, text.split(","))] if name in _LISTS else _value(text)
     return settings
 

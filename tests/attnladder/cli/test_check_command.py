@@ -18,6 +18,7 @@ SMALL = "--limit", "max_keys=70", "--limit", "head_sizes=16,32"
 def check(tmp_path):
     (tmp_path / "kernels.py").write_text(KERNELS)
     (tmp_path / "broken.py").write_text("raise RuntimeError('no GPU')")
+    (tmp_path / "script.py").write_text("raise SystemExit(0)")
 
     def run(*arguments):
         command = [sys.executable, "-m", "attnladder", "check", *arguments]
@@ -48,7 +49,9 @@ def test_a_kernel_of_another_signature_passes(check):
         (["kernels"], "is not MODULE:FUNCTION"),
         (["broken:kernel"], "cannot import broken: RuntimeError: no GPU"),
         (["kernels:other"], "kernels has no 'other'"),
-        (["kernels:top_left", "--limit", "heads=2"], "heads"),
+        (["kernels:top_left", "--limit", "heads=2"], "no 'heads'; choose from head_sizes"),
+        (["script:kernel"], "cannot import script: SystemExit"),
+        (["kernels:top_left", "--save", "missing/case.npz"], "there is no folder missing"),
         (["kernels:top_left", "--precision", "[ort]"], "'[ort]'; the presets are"),
         (["kernels:top_left", "--replay", "kernels.py"], "cannot be read"),
     ],
