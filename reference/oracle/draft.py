@@ -106,6 +106,7 @@ class Draft:
         self.options: dict[str, Any] = {}
         self.spare_k, self.spare_v = 8.0, 100.0  # what unused pages hold
         self.spare_page = 0  # what unused entries of the page table hold
+        self.shares_page_0 = False
         self._choose_lengths()
         self._choose_scores()
         for pattern in recipe.inputs:
@@ -181,6 +182,8 @@ class Draft:
         pages = self.keys // self.page_size
         # Page 0 and one other stay spare.
         table = 1 + self.rng.permutation(self.batch * pages + 1)[1:].reshape(self.batch, pages)
+        if self.shares_page_0:
+            table[:, pages // 3] = 0
 
         def pool(cache: Array, spare: float) -> Array:
             _, heads, _, dim = cache.shape

@@ -168,6 +168,11 @@ def missing_pages(draft: Draft) -> None:
     draft.spare_page = draft.batch * draft.keys // draft.page_size + 2  # one past the pool's end
 
 
+def page_0(draft: Draft) -> None:
+    """Every sequence uses page 0, which elsewhere is what unused entries of the table hold."""
+    draft.shares_page_0 = True
+
+
 def hide(option: str, shape: str, *, finite: bool = False) -> Pattern:
     """Hide a region of the scores, by the mask, or a bias of -inf or the least finite value."""
 

@@ -116,10 +116,14 @@ def _values(contract: Contract) -> Iterator[Recipe]:
 
 
 def _heads() -> Iterator[Recipe]:
-    for batch, heads in (3, 3), (2, 5), (17, 1), (1, 33), (4, 4):
+    for batch, heads in (3, 3), (2, 5), (17, 1), (1, 33), (4, 4), (2, 135):
         yield Recipe(f"batch-{batch}-heads-{heads}", 4, 19, batch=batch, heads=(heads,) * 3)
+    # What differs by batch is often staged a warp or a wavefront at a time.
+    for feature in "causal", "kv_len", "paged", "mask", "bias", "descale":
+        uses = {feature: None}
+        yield Recipe(f"batch-67-{feature}", 2, 19, WEIGHTS, uses, "any", 67, ONE_HEAD, dim=16)
     # With 6 and 2, unlike 4 and 2, the size of a group is not the count of groups.
-    grouped = [(6, 2, 2), (6, 3, 3), (4, 1, 1), (14, 2, 2), (32, 8, 8), (40, 1, 1)]
+    grouped = [(6, 2, 2), (6, 3, 3), (4, 1, 1), (14, 2, 2), (32, 8, 8), (36, 2, 2), (40, 1, 1)]
     for counts in [*grouped, (6, 2, 3), (6, 6, 2), (4, 1, 4)]:
         name = "heads-" + "-".join(map(str, counts))
         yield Recipe(name, 5, 19, (spread(2),), batch=2, heads=counts)
@@ -149,6 +153,11 @@ def _positions() -> Iterator[Recipe]:
         yield Recipe(f"{name}-cached", 70, 270, (comb,), uses, heads=ONE_HEAD)
     yield Recipe("window-long", 400, 400, WEIGHTS, {"window": (129, 65)}, heads=ONE_HEAD)
     yield Recipe("window-decode", 1, 1100, WEIGHTS, {"window": (300, 0)})
+    yield Recipe("window-wide", 3, 4300, (edges,), {"window": (4200, 0)}, heads=ONE_HEAD, dim=16)
+    for feature, setting in ("causal", None), ("window", (5, 1)):  # beyond int16 and f16
+        yield Recipe(
+            f"{feature}-far", 3, 33001, (edges,), {feature: setting}, heads=ONE_HEAD, dim=8
+        )
     yield Recipe("window-anywhere", 9, 50, (comb,), {"window": (4, 2)}, "any", batch=3)
     yield Recipe("window-past-the-keys", 40, 9, (comb,), {"window": (3, 1)}, 0)
     for window in (3, None), (3, 2), (66, 0):
@@ -171,6 +180,7 @@ def _caches(contract: Contract) -> Iterator[Recipe]:
     yield Recipe("kv-len-long", 1, 2100, WEIGHTS, {"kv_len": (2049, 7)}, batch=2, heads=ONE_HEAD)
     for size in contract.limits.page_sizes or (1, 5, 16, 64, 256):
         yield Recipe(f"pages-of-{size}", 9, max(3 * size, 150), WEIGHTS, {"paged": size}, batch=2)
+    yield Recipe("page-0-shared", 3, 150, (*WEIGHTS, patterns.page_0), {"paged": None}, batch=2)
     yield Recipe("many-pages", 1, 4400, WEIGHTS, {"paged": 16}, heads=ONE_HEAD)
 
     unused = {
@@ -200,6 +210,7 @@ def _masks() -> Iterator[Recipe]:
             yield Recipe(f"{option}-over-{axes}", 9, 37, (comb,), {option: axes}, batch=2)
         yield Recipe(f"{option}-square", 16, 16, (comb,), {option: None})
         yield Recipe(f"{option}-decode", 1, 300, WEIGHTS, {option: None}, batch=2)
+        yield Recipe(f"{option}-wide", 2, 4200, WEIGHTS, {option: None}, heads=ONE_HEAD)
         yield Recipe(f"{option}-long", 140, 600, WEIGHTS, {option: None}, heads=ONE_HEAD)
         for shape in "upper triangle", "first tiles", "last tiles", "all but one", "blocks":
             name = f"{option}-hides-{shape.replace(' ', '-')}"
@@ -228,7 +239,7 @@ def _score_options() -> Iterator[Recipe]:
     for scale in 0.0, -0.2:
         uses = {"scale": scale}
         yield Recipe(f"scale-{scale}", 9, 70, (comb,), uses, convention="scale_not_positive")
-    for cap, width in (1.0, 2), (5.0, 4), (50.0, 1), (30.0, 12), (2.0, 80):
+    for cap, width in (1.0, 2), (5.5, 4), (50.0, 1), (30.0, 12), (2.0, 80):
         yield Recipe(f"softcap-{cap}", 9, 70, (comb, spread(width)), {"softcap": cap})
     for other in "causal", "window", "kv_len", "mask", "bias", "scale", "sinks", "descale":
         yield Recipe(f"softcap-and-{other}", 9, 37, WEIGHTS, {"softcap": 1.5, other: None})

@@ -1,6 +1,7 @@
 """`check`, `probes` and `replay`, as a kernel's author meets them."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from attnladder import checking
 from attnladder.reference.formats import BF16, F16
 from attnladder.reference.online import online
 from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.trial import judge
 from attnladder.reference.problem import Problem
 from support.kernels import two_passes
 
@@ -67,6 +69,8 @@ def test_an_unknown_mistake_is_called_that_and_described():
     [
         (lambda q, k, v: 1 / 0, "raises", "ZeroDivisionError"),
         (lambda q: q, "raises", "TypeError"),
+        (lambda q, k, v: sys.exit(0), "raises", "SystemExit"),
+        (lambda q, k, v: q.softmax(3), "raises", "name their library with `arrays`"),
         (lambda q, k, v: None, "malformed_result", "NoneType"),
         (lambda q, k, v: (q, q), "malformed_result", "where (out) was asked for"),
         (lambda q, k, v: "out", "malformed_result", "not a floating-point"),
@@ -79,6 +83,44 @@ def test_a_misbehaving_kernel_is_a_finding(kernel, mistake, words):
     finding = check(kernel, limits={"max_keys": 20, "max_queries": 5}).failures[0]
     assert finding.mistake == mistake
     assert words in str(finding)
+
+
+def eight_to_a_group(q, k, v):
+    heads = np.minimum(np.arange(q.shape[1]) // min(q.shape[1] // k.shape[1], 8), k.shape[1] - 1)
+    return al.attention(q, k[:, heads], v[:, heads])
+
+
+def page_0_ends_a_sequence(q, k, v, page_table, kv_len):
+    pages = (page_table != 0).cumprod(1).sum(1)
+    kv_len = np.minimum(kv_len, pages * k.shape[2])
+    return al.attention(q, k, v, page_table=page_table, kv_len=kv_len)
+
+
+def altering(name, change):
+    def kernel(q, k, v, **options):
+        return al.attention(q, k, v, **{**options, name: change(options[name])})
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("name", "feature", "kernel"),
+    [
+        ("heads-36-2-2", "gqa", eight_to_a_group),
+        ("page-0-shared", "paged", page_0_ends_a_sequence),
+        ("batch-67-kv_len", "kv_len", altering("kv_len", lambda x: np.resize(x[:64], len(x)))),
+        ("causal-far", "causal", altering("past_len", lambda x: x % 2**15)),
+        ("window-far", "window", altering("past_len", lambda x: x % 2**15)),
+        ("window-wide", "window", altering("window", lambda x: (min(x[0], 4096), x[1]))),
+        ("mask-wide", "mask", altering("mask", lambda x: x[..., np.arange(x.shape[3]) % 4096])),
+        ("softcap-5.5", "softcap", altering("softcap", int)),
+    ],
+)
+def test_a_mistake_that_needs_a_particular_call_has_its_probe(name, feature, kernel):
+    (probe,) = (each for each in al.probes(dtype="bf16", features=[feature]) if repr(each) == name)
+    assert probe(al.attention)
+    case = probe._recipe.case(probe._contract, 0)
+    assert judge(case, {"out": kernel(case.q, case.k, case.v, **case.options)}).fault == "out"
 
 
 def test_conventions_are_notes_until_strict():
