@@ -11,8 +11,8 @@ import numpy as np
 
 from attnladder.reference.formats import F32, F64, DType, coarsest
 from attnladder.reference.ir.definition import Role
-from attnladder.reference.ir.dialects import fused, iree, role_of
-from attnladder.reference.ir.dialects.fused import Axes, Input, Kind
+from attnladder.reference.ir.dialects import iree, role_of
+from attnladder.reference.ir.dialects.fused import ATTENTION, BROADCAST, Axes, Input, Kind
 from attnladder.reference.ir.loops import indexing_maps
 from attnladder.reference.ir.passes.masks import band_edge, is_additive_mask
 from attnladder.reference.ir.passes.operands import as_stored
@@ -94,7 +94,7 @@ class _Fusion:
 
     def __post_init__(self) -> None:
         attributes = {"inputs": [], "loops": self.loops, "result_loops": self.result_loops}
-        self.op = Op(fused.ATTENTION, self.last.location, attributes=attributes)
+        self.op = Op(ATTENTION, self.last.location, attributes=attributes)
 
     def add(self, kind: Kind, value: Value | None, axes: Axes) -> None:
         if value is not None:
@@ -164,7 +164,7 @@ def _add_step(fusion: _Fusion, step: Step, *, keeps_sign: bool) -> None:
         fusion.add(kind, offset.result, {BATCH: tuple(range(len(offset.result.type.shape)))})
         return
     if operand.type.shape != result.type.shape:
-        fusion.new_ops.append(Op(fused.BROADCAST, step.op.location, [operand]))
+        fusion.new_ops.append(Op(BROADCAST, step.op.location, [operand]))
         operand = fusion.new_ops[-1].add_result(replace(result.type, element=operand.type.element))
     fusion.add(kind, operand, _matrix_axes(operand, step.op, QUERIES, KEYS))
 
