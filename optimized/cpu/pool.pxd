@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint64_t, uintptr_t
 
 
 cdef struct Seat:  # one thread's place in a job
@@ -13,4 +13,5 @@ ctypedef int (*Work)(void* job, Seat* seat) except -1 nogil
 
 cpdef int thread_limit(requested=*) except -1
 cdef int run_in_parallel(Work work, void* job, int threads) except -1 nogil
+cdef int run_on_team(uintptr_t team, Work work, void* job, int threads) except -1 nogil
 cdef int keep_going(Seat* seat) except -1 nogil

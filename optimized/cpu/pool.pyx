@@ -8,6 +8,7 @@ OpenMP would do the same in fewer lines, but some compilers lack it, and GNU's h
 """
 
 from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
 from libc.stdlib cimport atoi, getenv
 from libc.string cimport memcmp
 from libcpp.atomic cimport atomic
@@ -108,10 +109,40 @@ cdef int run_in_parallel(Work work, void* job, int threads) except -1 nogil:
     return 0
 
 
+cdef struct Visit:
+    Work work
+    void* job
+    atomic[int]* next_seat
+
+
+ctypedef void (*Team)(void (*)(void*) noexcept nogil, void*, unsigned, unsigned) noexcept nogil
+
+
+cdef int run_on_team(uintptr_t team, Work work, void* job, int threads) except -1 nogil:
+    """The same on another library's OpenMP threads, given the address of its `GOMP_parallel`.
+
+    Between that library's ops its threads spin, and ours would have to win the cores from them.
+    No signal is heard meanwhile, so this is for short jobs.
+    """
+    cdef atomic[int] next_seat
+    next_seat.store(0)
+    cdef Visit visit = Visit(work, job, &next_seat)
+    (<Team>team)(pay_visit, &visit, threads, 0)
+    return 0
+
+
+cdef void pay_visit(void* given) noexcept nogil:
+    cdef Visit* visit = <Visit*>given
+    cdef Seat seat = sit(visit.next_seat.fetch_add(1), False)
+    seat.next_signal_check = INFINITY
+    visit.work(visit.job, &seat)
+    set_float_mode(seat.float_mode)
+
+
 cdef int keep_going(Seat* seat) except -1 nogil:
     """A job asks this every tile. It raises on the caller's thread if a signal handler does."""
     if seat.index:
-        return not cancelled.load()
+        return not (seat.shared and cancelled.load())
     seat.polls += 1
     if seat.polls % POLLS_PER_CLOCK_READ == 0 and now() > seat.next_signal_check:
         set_float_mode(seat.float_mode)  # a handler is ordinary Python

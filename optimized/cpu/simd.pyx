@@ -8,24 +8,30 @@ Start at `attend`, which is the loop over tiles, and `fold_tile`, which is one s
 """
 
 from libc.math cimport INFINITY, expf, logf
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from attnladder.optimized.cpu.call cimport F32, Band, Span, Tensor, address, keys_for, overlap
 from attnladder.optimized.cpu.isa cimport MAX_BLOCK_KV, MAX_WIDTH, PREFETCH_KEYS, Panel, Tile
 from attnladder.optimized.cpu.plan cimport Task
-from attnladder.optimized.cpu.pool cimport Seat, keep_going, run_in_parallel
+from attnladder.optimized.cpu.pool cimport Seat, keep_going, run_in_parallel, run_on_team
 from attnladder.optimized.cpu.workspace cimport Job, Scratch, round_up
 
 cdef enum:
     STREAMS = 4  # see list_rows
 
 
-def cpu(problem, *, isa=None, block_kv=None):
-    """`isa` names an instruction set other than the fastest, and `block_kv` another tile size."""
+def cpu(problem, *, isa=None, block_kv=None, uintptr_t team=0):
+    """`isa` names an instruction set other than the fastest, and `block_kv` another tile size.
+
+    `team` is for a short call between another library's ops: see `run_on_team`.
+    """
     cdef Job job = Job(problem, isa, block_kv)
     with nogil:
-        run_in_parallel(take_tasks, <void*>job, job.threads)
+        if team and job.threads > 1:
+            run_on_team(team, take_tasks, <void*>job, job.threads)
+        else:
+            run_in_parallel(take_tasks, <void*>job, job.threads)
         if job.splits > 1:
             merge_splits(job)
     return job.finished()

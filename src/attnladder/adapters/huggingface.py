@@ -1,10 +1,14 @@
 """An attention back end for Hugging Face `transformers`, for inference on the CPU."""
 
+import ctypes
+from functools import cache
 from typing import Any
 
 from attnladder import foreign
 from attnladder.adapters.adapted import refuse_dropout
-from attnladder.api import attention
+from attnladder.optimized.cpu.simd import cpu
+from attnladder.reference.problem import Problem
+from attnladder.rungs import choose
 
 __all__ = ["register"]
 
@@ -53,7 +57,7 @@ def _forward(
     )
     for name in "qkv":  # as bshd views, since that is the layout in which `out` is wanted
         inputs[name] = inputs[name].swapaxes(1, 2)
-    out = attention(
+    problem = Problem(
         **inputs,
         scale=scaling,
         causal=causal,
@@ -62,4 +66,16 @@ def _forward(
         layout="bshd",
         threads=torch.get_num_threads(),
     )
-    return foreign.like(query, out), None
+    rung = choose("auto", problem)
+    decodes = rung.name == "cpu" and problem.queries == 1
+    result = cpu(problem, team=_pytorch_team()) if decodes else rung.run(problem)
+    return foreign.like(query, result.out.swapaxes(1, 2)), None
+
+
+@cache
+def _pytorch_team() -> int:
+    """The entry to PyTorch's own threads, which are awake between its ops; 0 without OpenMP."""
+    import torch
+
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(entry or 0, ctypes.c_void_p).value or 0

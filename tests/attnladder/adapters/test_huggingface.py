@@ -2,8 +2,10 @@
 
 import pytest
 
+import attnladder as al
 from attnladder.adapters import huggingface
 from support import peer
+from support.cases import qkv
 
 torch, transformers = peer("torch"), peer("transformers")
 SIZES = {
@@ -92,3 +94,12 @@ def test_a_real_model_in_a_padded_batch():
         model.set_attn_implementation(backend)
         tokens.append(model.generate(**batch, max_new_tokens=24, do_sample=False))
     assert torch.equal(*tokens)
+
+
+def test_a_long_decode_step_on_pytorchs_threads():
+    arrays = qkv(9, 1, 5000, 64, kv_heads=3)
+    out, _ = huggingface._forward(None, *map(torch.from_numpy, arrays), None)
+    assert huggingface._pytorch_team()
+    al.assert_attention_close(out.swapaxes(1, 2), *arrays)
+    tiny_numbers = torch.full((1 << 20,), 1e-40)  # its threads must not go on flushing subnormals
+    assert (tiny_numbers * 2).view(torch.int32).all()
