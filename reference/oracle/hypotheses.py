@@ -130,6 +130,13 @@ def _scale_factor(trial: Trial) -> float | None:
     return float(np.log(weights[usable]) @ logits / (logits @ logits)) if logits.any() else None
 
 
+def _size_mismatch(hypothesis: Hypothesis, trials: Sequence[Trial]) -> float:
+    """From 0, if its errors are just the size of the kernel's, towards 1."""
+    pairs = np.array([(hypothesis.predict(each.case).ratio, each.ratio) for each in trials])
+    pairs = pairs.clip(1e-9, 1e9)
+    return float(np.mean(1 - pairs.min(1) / pairs.max(1)))
+
+
 def _spread(trials: Sequence[Trial], count: int) -> Sequence[Trial]:
     return trials[:: -(-len(trials) // count) or 1]
 
@@ -169,6 +176,8 @@ def best_hypothesis(
         # Of two that fit alike, the more particular wins.
         particular = len(common.intersection(rival.mistake.features)) / 10
         particular += by_output - 0.5 * (rival.mistake is _ANY_SCALE)
+        if not by_output:  # a narrow accumulator allows the others' errors, but makes its own
+            particular -= _size_mismatch(rival, _spread(explained, 6)) / 10
         score = len(explained) - against + particular
         credible.append(Support(rival, against, conclusive, score))
     return max(credible, key=lambda support: support.score, default=None)
