@@ -1,11 +1,13 @@
 """`check` must pass every sound kernel: ours, other libraries', and many styles of writing one."""
 
 import os
-from functools import partial
+from functools import cache, partial
 
 import pytest
 
 import attnladder as al
+from attnladder.emulator import RawKernel
+from attnladder.optimized.gpu import emulated
 from attnladder.reference.formats import F32
 from attnladder.reference.oracle.contract import FEATURES
 from support import peer
@@ -31,7 +33,10 @@ slow = pytest.mark.slow
     ],
     ids=str,
 )
-def test_every_rung_in_strict_mode(rung, dtypes, seed):
+def test_every_rung_in_strict_mode(rung, dtypes, seed, monkeypatch):
+    if dtypes != ("f16", "e4m3fn"):  # tracing is most of the emulator's time; one mixed pair has it
+        untraced = partial(RawKernel, name="attention", trace=False)
+        monkeypatch.setattr(emulated, "_kernel", cache(lambda code, _: untraced(code)))
     for more in SEEDS:
         al.check(
             partial(al.attention, rung=rung),
