@@ -133,7 +133,6 @@ class RawKernel:
             regions=(Region * len(regions))(*regions),
             instructions=(runtime.Instruction * len(instructions))(*instructions),
             region_count=len(regions),
-            instruction_count=len(instructions),
         )
         with _ONE_AT_A_TIME:
             for index in range(math.prod(grid)):

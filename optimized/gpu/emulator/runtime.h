@@ -30,7 +30,7 @@ struct Launch {
   int wave_size, is_traced;
   const Region* regions;
   Instruction* instructions;
-  int region_count, instruction_count;
+  int region_count;
 
   Counts counts;
   // A fault, and up to two places in the kernel: each is a line, or else an address in its code.

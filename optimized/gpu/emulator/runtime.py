@@ -52,7 +52,7 @@ class Launch(ctypes.Structure):
         *_fields(c_int, "wave_size is_traced"),
         ("regions", POINTER(Region)),
         ("instructions", POINTER(Instruction)),
-        *_fields(c_int, "region_count instruction_count"),
+        ("region_count", c_int),
         ("counts", c_uint64 * len(COUNTS)),
         ("message", c_char * 512),
         ("files", c_char_p * 2),
