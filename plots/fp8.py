@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from attnladder.plots.style import COLOURS, new_figure
-from attnladder.reference.formats import F64, FP8, float_dtype, short_name
+from attnladder.reference.core.formats import F64, FP8, float_dtype, short_name
 
 
 def number_lines(formats: Sequence[str] = tuple(map(short_name, FP8))) -> Figure:

@@ -10,8 +10,8 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 
 from attnladder.plots.style import COLOURS, MUTED, Picture
-from attnladder.reference.files import replacing
-from attnladder.reference.formats import Array
+from attnladder.reference.core.files import replacing
+from attnladder.reference.core.formats import Array
 from attnladder.reference.lanes.chaining import Chain
 from attnladder.reference.lanes.display import groups
 

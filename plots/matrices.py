@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from attnladder.plots.style import COLOURS, FAINT, MUTED, SHADES, WIDTH, new_panels
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
 
 SKIPPED, HIDDEN, SEEN = range(3)
 MOST_CELLS_OUTLINED = 48  # along a side

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from attnladder.plots.style import COLOURS, MUTED, new_panels
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 
 
 def running(

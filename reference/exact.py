@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnladder.reference.formats import F64, Array, DType
-from attnladder.reference.memory import require_memory
+from attnladder.reference.core.formats import F64, Array, DType
+from attnladder.reference.core.memory import require_memory
+from attnladder.reference.core.scores import cap, finite_or_zero, logits
 from attnladder.reference.problem import Problem, Result
-from attnladder.reference.scores import cap, finite_or_zero, logits
 
 SCORES_PER_BLOCK = 1 << 17
 LEAST_ROWS = 16  # fewer would spend all the time reading K and V again

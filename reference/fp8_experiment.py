@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from attnladder.reference.core.formats import E4M3FN, F16, F32, Array
+from attnladder.reference.core.fp8 import dequantize, hadamard_rotate, quantize
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.exact import exact
-from attnladder.reference.formats import E4M3FN, F16, F32, Array
-from attnladder.reference.fp8 import dequantize, hadamard_rotate, quantize
 from attnladder.reference.online import online
-from attnladder.reference.precision import Precision
 from attnladder.reference.problem import Problem
 
 BLOCK = 128  # rows that share a scale

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array
-from attnladder.reference.scores import finite_or_zero
+from attnladder.reference.core.formats import F32, F64, Array
+from attnladder.reference.core.scores import finite_or_zero
 
 
 def merge(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:

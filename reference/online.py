@@ -7,10 +7,10 @@ weighted by V. When a tile raises the max, one factor corrects both sums.
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array, round_to
-from attnladder.reference.precision import Precision, working_precision
+from attnladder.reference.core.formats import F32, F64, Array, round_to
+from attnladder.reference.core.precision import Precision, working_precision
+from attnladder.reference.core.scores import finite_or_zero, logits
 from attnladder.reference.problem import Problem, Result
-from attnladder.reference.scores import finite_or_zero, logits
 
 
 def online(

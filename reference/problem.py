@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnladder.reference import arguments
-from attnladder.reference.config import NO_SETTINGS, Config
-from attnladder.reference.formats import F16, F32, F64, Array, DType, float_dtype
-from attnladder.reference.memory import require_memory
+from attnladder.reference.core import arguments
+from attnladder.reference.core.config import NO_SETTINGS, Config
+from attnladder.reference.core.formats import F16, F32, F64, Array, DType, float_dtype
+from attnladder.reference.core.memory import require_memory
 
 
 class Band(NamedTuple):

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t, uint8_t, uint16_t
 
 import numpy as np
 
-from attnladder.reference import formats
+from attnladder.reference.core import formats
 
 cdef dict FORMAT_OF = {
     formats.F32: F32,

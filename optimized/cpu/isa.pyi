@@ -1,4 +1,4 @@
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 
 INSTRUCTION_SETS: tuple[str, ...]
 

@@ -9,7 +9,7 @@ from attnladder.optimized.cpu.call cimport keys_for, overlap
 from attnladder.optimized.cpu.isa cimport DECODE_WIDTH, MAX_BLOCK_KV, kernels_for
 from attnladder.optimized.cpu.pool cimport thread_limit
 
-from attnladder.reference import formats
+from attnladder.reference.core import formats
 
 cdef enum:
     PREFILL_BLOCK_KV = 128

@@ -12,7 +12,7 @@ from attnladder.optimized.cpu.call cimport Call, Span, address, keys_for, load_r
 
 import numpy as np
 
-from attnladder.reference.memory import require_memory
+from attnladder.reference.core.memory import require_memory
 
 cdef enum:
     KEYS_PER_SIGNAL_CHECK = 1 << 16

@@ -2,7 +2,7 @@
 
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 
-from attnladder.reference.memory import require_memory
+from attnladder.reference.core.memory import require_memory
 
 cdef enum:
     LINE = 64  # bytes in a cache line, and in the widest vector

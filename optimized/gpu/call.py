@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import (
+from attnladder.reference.core.formats import (
     BF16,
     E4M3FN,
     E4M3FNUZ,

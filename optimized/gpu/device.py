@@ -13,10 +13,10 @@ import numpy as np
 from attnladder.optimized.gpu import call, nvidia_plans, plans
 from attnladder.optimized.gpu.launch import Plan, launches
 from attnladder.optimized.gpu.tensor_map import encode_tensor_map
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import F32, Array, DType
+from attnladder.reference.core.formats import F32, Array, DType
 from attnladder.reference.ir.numerics import stored
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem, Result
 
 _checked: set[tuple[str, int]] = set()  # the sources that have passed their check on each device

@@ -8,7 +8,7 @@ from attnladder.optimized.gpu import call
 from attnladder.optimized.gpu.emulator.kernel import Counts, RawKernel
 from attnladder.optimized.gpu.emulator.tensor_map import encode_tensor_map
 from attnladder.optimized.gpu.launch import Plan, launches
-from attnladder.reference.formats import F32
+from attnladder.reference.core.formats import F32
 from attnladder.reference.problem import Problem, Result
 
 

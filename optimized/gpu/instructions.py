@@ -17,7 +17,16 @@ from attnladder.optimized.gpu.call import FORMAT_CODES
 from attnladder.optimized.gpu.emulator.kernel import RawKernel
 from attnladder.optimized.gpu.emulator.tensor_map import encode_tensor_map
 from attnladder.optimized.gpu.nvidia_plans import WGMMA_OPTIONS
-from attnladder.reference.formats import BF16, E4M3FN, F16, F32, FORMATS, Array, DType, short_name
+from attnladder.reference.core.formats import (
+    BF16,
+    E4M3FN,
+    F16,
+    F32,
+    FORMATS,
+    Array,
+    DType,
+    short_name,
+)
 from attnladder.reference.lanes.instructions import (
     INSTRUCTIONS,
     Instruction,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnladder.optimized.gpu import call
-from attnladder.reference.formats import Array, DType
+from attnladder.reference.core.formats import Array, DType
 from attnladder.reference.problem import Problem
 
 # (address, item size, shape, strides in bytes, rows in a box) -> the 128 bytes of a tensor map

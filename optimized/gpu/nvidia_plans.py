@@ -7,10 +7,10 @@ from functools import cache
 from attnladder.optimized.gpu import call
 from attnladder.optimized.gpu.launch import Plan
 from attnladder.optimized.gpu.sources import format_constants, joined
-from attnladder.reference.config import NO_SETTINGS
-from attnladder.reference.formats import BF16, E4M3FN, F16, FP8, DType, short_name
+from attnladder.reference.core.config import NO_SETTINGS
+from attnladder.reference.core.formats import BF16, E4M3FN, F16, FP8, DType, short_name
+from attnladder.reference.core.precision import NVIDIA_FP8, Precision
 from attnladder.reference.lanes.instructions import INSTRUCTIONS
-from attnladder.reference.precision import NVIDIA_FP8, Precision
 from attnladder.reference.problem import Problem
 
 MMA, MMA_FP8, WGMMA, WGMMA_FP8 = "cuda-mma", "cuda-mma-fp8", "cuda-wgmma", "cuda-wgmma-fp8"

@@ -3,9 +3,9 @@
 from attnladder.optimized.gpu import call, nvidia_plans
 from attnladder.optimized.gpu.launch import Plan
 from attnladder.optimized.gpu.sources import MFMA_RUNGS, mfma_source, simt_source
-from attnladder.reference.config import Config
-from attnladder.reference.formats import F16, FP8, short_name
-from attnladder.reference.precision import Precision, working_precision
+from attnladder.reference.core.config import Config
+from attnladder.reference.core.formats import F16, FP8, short_name
+from attnladder.reference.core.precision import Precision, working_precision
 from attnladder.reference.problem import Problem
 
 SIMT = "gpu-simt"

@@ -3,7 +3,7 @@
 from functools import cache
 from importlib import resources
 
-from attnladder.reference.formats import E4M3FNUZ, F16, F32, DType, short_name
+from attnladder.reference.core.formats import E4M3FNUZ, F16, F32, DType, short_name
 
 _SHARED = "device.cuh", "formats.cuh", "call.cuh"
 MFMA_RUNGS = {

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.affine import AffineMap as AffineMap
 from attnladder.reference.ir.affine import ComputedMap as ComputedMap
 from attnladder.reference.ir.types import Type

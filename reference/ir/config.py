@@ -8,7 +8,7 @@ import math
 import re
 from typing import Any
 
-from attnladder.reference.config import Config, Product
+from attnladder.reference.core.config import Config, Product
 from attnladder.reference.ir.attributes import Opaque
 from attnladder.reference.ir.dialects import iree
 from attnladder.reference.ir.loops import loop_sizes

@@ -12,7 +12,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import numerics
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.attributes import DYNAMIC
 from attnladder.reference.ir.interpreter import Interpreter

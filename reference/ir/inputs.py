@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array
+from attnladder.reference.core.formats import F32, F64, Array
+from attnladder.reference.core.memory import require_memory
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.dialects import fused, iree
 from attnladder.reference.ir.index_limits import index_limits
@@ -16,7 +17,6 @@ from attnladder.reference.ir.sizes import Sizes
 from attnladder.reference.ir.sizes import shape as shape_terms
 from attnladder.reference.ir.ssa import Function, Value
 from attnladder.reference.ir.types import FLOATS, Type, shape_text
-from attnladder.reference.memory import require_memory
 
 Dims: TypeAlias = int | Sequence[int] | Mapping[str, int | Sequence[int]] | None
 DEFAULT_SIZE = 20

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array
+from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.definition import OpDefinition, Role
 from attnladder.reference.ir.errors import IRError

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.types import Shape
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import inputs
 from attnladder.reference.ir.definition import Role
 from attnladder.reference.ir.dialects import OPS, scf, slices

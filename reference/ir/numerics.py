@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import Array, DType
-from attnladder.reference.memory import require_memory
+from attnladder.reference.core.formats import Array, DType
+from attnladder.reference.core.memory import require_memory
 
 LIVE_COPIES = 4  # an op's operands and temporaries are in memory beside its result
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import loops as nest
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.affine import AffineMap

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from attnladder.reference import formats
-from attnladder.reference.formats import DType
+from attnladder.reference.core import formats
+from attnladder.reference.core.formats import DType
 from attnladder.reference.ir.errors import Unsupported
 
 Shape = tuple[int | None, ...]  # None is a dynamic size, written `?`

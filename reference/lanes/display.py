@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 
 AXES = {"A": ("m", "k"), "B": ("k", "n"), "D": ("m", "n")}
 MOST_GROUPS = 4

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, F16, Array, DType
+from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, F16, Array, DType
 from attnladder.reference.lanes.display import AXES, html_table
 
 

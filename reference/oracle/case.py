@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.bound import Expected, expect
-from attnladder.reference.files import load_arrays, save_arrays
-from attnladder.reference.formats import FORMATS, Array, float_dtype, short_name
+from attnladder.reference.core.files import load_arrays, save_arrays
+from attnladder.reference.core.formats import FORMATS, Array, float_dtype, short_name
+from attnladder.reference.core.precision import Precision
+from attnladder.reference.oracle.bound import Expected, expect
 from attnladder.reference.oracle.contract import FEATURES
 from attnladder.reference.oracle.strides import LAYOUTS
-from attnladder.reference.precision import Precision
 from attnladder.reference.problem import Problem
 
 FILE_VERSION = 1

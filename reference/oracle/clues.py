@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.hypotheses import wrong_elements
 from attnladder.reference.oracle.trial import Fault, Subject, Trial

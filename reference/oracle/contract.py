@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from attnladder.reference import arguments
-from attnladder.reference.formats import DType, float_dtype
-from attnladder.reference.precision import Precision, as_precision
+from attnladder.reference.core import arguments
+from attnladder.reference.core.formats import DType, float_dtype
+from attnladder.reference.core.precision import Precision, as_precision
 
 # The keywords that each feature adds to a call. Some features show only in shapes.
 FEATURES: dict[str, tuple[str, ...]] = {

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attnladder.reference.core.precision import presets
 from attnladder.reference.oracle import clues
 from attnladder.reference.oracle.contract import Limits
 from attnladder.reference.oracle.hypotheses import (
@@ -20,7 +21,6 @@ from attnladder.reference.oracle.mistakes import MISTAKES
 from attnladder.reference.oracle.report import Finding
 from attnladder.reference.oracle.shrink import shrink
 from attnladder.reference.oracle.trial import Fault, Subject, Trial
-from attnladder.reference.precision import presets
 
 ATTEMPTS = 5  # how many failed trials the whole library is tried on
 AFFORDABLE = 100_000  # the cost of the largest case on which rival mistakes are compared

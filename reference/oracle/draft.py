@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F16, F32, F64, FORMATS, FP8, Array, DType
+from attnladder.reference.core.formats import F16, F32, F64, FORMATS, FP8, Array, DType
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Contract, Limits
 from attnladder.reference.oracle.strides import LAYOUTS

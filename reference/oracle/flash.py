@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array, round_to
-from attnladder.reference.precision import Precision
+from attnladder.reference.core.formats import F32, F64, Array, round_to
+from attnladder.reference.core.precision import Precision
+from attnladder.reference.core.scores import cap, finite_or_zero
 from attnladder.reference.problem import Problem
-from attnladder.reference.scores import cap, finite_or_zero
 
 
 class Flash:

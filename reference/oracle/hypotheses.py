@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import FORMATS, Array
+from attnladder.reference.core.formats import FORMATS, Array
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.mistakes import MISTAKES, Mistake
 from attnladder.reference.oracle.trial import Fault, Trial, drifts, judge
-from attnladder.reference.precision import Precision
 
 WITNESSES = 24  # how many failed trials, and how many passed ones, rival hypotheses are tried on
 SHORT_ROW = 512

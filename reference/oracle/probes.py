@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnladder.reference.formats import FP8
+from attnladder.reference.core.formats import FP8
 from attnladder.reference.oracle import patterns
 from attnladder.reference.oracle.contract import FEATURES, Contract
 from attnladder.reference.oracle.draft import Recipe, nearest

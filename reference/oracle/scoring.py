@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnladder.reference.formats import F16, FORMATS, FP8, Array, DType, float_dtype, round_to
+from attnladder.reference.core.formats import F16, FORMATS, FP8, Array, DType, float_dtype, round_to
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits, declare
 from attnladder.reference.oracle.draft import Recipe
@@ -19,7 +20,6 @@ from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.report import Report
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Kernel, Subject
-from attnladder.reference.precision import Precision
 
 USUAL_LENGTHS = (128, 128), (113, 203), (64, 2048)
 

@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 
 # Each layout, and the values of `Limits.strides` under which a kernel takes it.
 LAYOUTS = {

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import BF16, F64, FORMATS, FP8, Array, short_name
+from attnladder.reference.core.formats import BF16, F64, FORMATS, FP8, Array, short_name
 from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.oracle.strides import lay_out
 
 Kernel = Callable[..., Any]

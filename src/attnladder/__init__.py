@@ -8,13 +8,13 @@ from attnladder.fp8 import dequantize, hadamard_rotate, quantize
 from attnladder.kv_cache import KVCache
 from attnladder.merging import merge
 from attnladder.program import Program, load, parse
-from attnladder.reference.config import Config, Product
+from attnladder.reference.core.config import Config, Product
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.ir.errors import IRError
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Limits
 from attnladder.reference.oracle.mistakes import MISTAKES
 from attnladder.reference.oracle.report import Report
-from attnladder.reference.precision import Precision
 from attnladder.testing import assert_attention_close
 
 __all__ = [

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from attnladder import foreign, on_device
-from attnladder.reference.config import Config
-from attnladder.reference.formats import Array
+from attnladder.reference.core.config import Config
+from attnladder.reference.core.formats import Array
 from attnladder.reference.problem import Problem
 from attnladder.rungs import choose
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from attnladder import foreign
 from attnladder.adapters.adapted import Adapted
-from attnladder.reference import arguments
-from attnladder.reference.formats import Array, DType, short_name
+from attnladder.reference.core import arguments
+from attnladder.reference.core.formats import Array, DType, short_name
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Contract, Limits, declare
 from attnladder.reference.oracle.draft import Recipe
@@ -20,7 +21,6 @@ from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.report import Report
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Kernel, Subject
-from attnladder.reference.precision import Precision
 
 QUIET_SECONDS = 5.0  # a check that takes longer reports its progress this often
 _ON_THE_HOST = ("numpy", "torch", "torch:cpu")

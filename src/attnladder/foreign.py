@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import BF16, FP8, Array, DType, float_dtype
+from attnladder.reference.core.formats import BF16, FP8, Array, DType, float_dtype
 
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
 # PyTorch passes only NumPy's own dtypes, so the others travel as integers of the same width.

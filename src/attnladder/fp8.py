@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnladder import foreign
-from attnladder.reference import fp8
+from attnladder.reference.core import fp8
 
 
 def quantize(

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 
-from attnladder.reference.config import NO_SETTINGS, Config
+from attnladder.reference.core.config import NO_SETTINGS, Config
 from attnladder.reference.problem import Problem, Result
 from attnladder.rungs import Rung, choose
 

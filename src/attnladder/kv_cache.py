@@ -10,9 +10,9 @@ import numpy as np
 
 from attnladder import foreign
 from attnladder.api import attention
-from attnladder.reference import arguments, fp8
-from attnladder.reference.formats import F32, FP8, Array, float_dtype, short_name
-from attnladder.reference.memory import require_memory
+from attnladder.reference.core import arguments, fp8
+from attnladder.reference.core.formats import F32, FP8, Array, float_dtype, short_name
+from attnladder.reference.core.memory import require_memory
 
 
 @dataclass

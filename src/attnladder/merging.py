@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from attnladder import foreign
-from attnladder.reference import arguments
 from attnladder.reference import merge as reference
-from attnladder.reference.formats import F32, F64
+from attnladder.reference.core import arguments
+from attnladder.reference.core.formats import F32, F64
 
 
 def merge(parts: Iterable[tuple[Any, Any]], *, layout: str = "bhsd") -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from attnladder import foreign
 from attnladder.optimized.gpu import call, device, nvidia_plans, plans
-from attnladder.reference.formats import F32, F64, FP8, DType, float_dtype
+from attnladder.reference.core.formats import F32, F64, FP8, DType, float_dtype
 from attnladder.reference.problem import Problem
 
 _NVIDIA = nvidia_plans.WGMMA_FP8, nvidia_plans.WGMMA, nvidia_plans.MMA_FP8, nvidia_plans.MMA

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnladder import hints, rungs
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir import inputs, numerics
 from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.interpreter import Interpreter

@@ -9,11 +9,11 @@ from attnladder.optimized.cpu.simd import cpu
 from attnladder.optimized.cpu.tiled import cython_tiled
 from attnladder.optimized.gpu import dispatch as gpu
 from attnladder.optimized.gpu import plans
-from attnladder.reference.config import NO_SETTINGS
+from attnladder.reference.core.config import NO_SETTINGS
+from attnladder.reference.core.formats import E4M3FN, E4M3FNUZ, F64, DType
+from attnladder.reference.core.precision import Precision, working_precision
 from attnladder.reference.exact import exact
-from attnladder.reference.formats import E4M3FN, E4M3FNUZ, F64, DType
 from attnladder.reference.online import online
-from attnladder.reference.precision import Precision, working_precision
 from attnladder.reference.problem import Problem, Result
 
 

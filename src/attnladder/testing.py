@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from attnladder import foreign
-from attnladder.reference import arguments
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import coarsest
-from attnladder.reference.precision import Precision, as_precision
+from attnladder.reference.core import arguments
+from attnladder.reference.core.formats import coarsest
+from attnladder.reference.core.precision import Precision, as_precision
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import attnladder as al
 from attnladder import checking
-from attnladder.reference.formats import BF16, F16
+from attnladder.reference.core.formats import BF16, F16
 from attnladder.reference.online import online
 from attnladder.reference.oracle.contract import FEATURES
 from attnladder.reference.oracle.trial import judge

@@ -13,7 +13,7 @@ import pytest
 import attnladder as al
 from attnladder.cli import main
 from attnladder.climb import fitting
-from attnladder.reference import files
+from attnladder.reference.core import files
 from attnladder.reference.ir.dialects import fused_call
 from attnladder.reference.ir.reader import examples
 from attnladder.rungs import RUNGS

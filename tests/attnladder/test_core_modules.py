@@ -5,10 +5,10 @@ import pytest
 
 import attnladder as al
 from attnladder.climb import climb
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
-from attnladder.reference.files import load_arrays
-from attnladder.reference.formats import E4M3FN, F16
+from attnladder.reference.core.files import load_arrays
+from attnladder.reference.core.formats import E4M3FN, F16
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
 from support import shared_file

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import F16, F32, FORMATS, FP8
+from attnladder.reference.core.formats import F16, F32, FORMATS, FP8
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
 from support.cases import GENERAL_RUNGS, assert_rung_is_right, qkv, random_case

@@ -9,7 +9,7 @@ import pytest
 import attnladder as al
 from attnladder import foreign
 from attnladder.optimized.gpu import device
-from attnladder.reference.formats import BF16, F16, F32, FP8
+from attnladder.reference.core.formats import BF16, F16, F32, FP8
 from support import peer
 from support.cases import qkv
 

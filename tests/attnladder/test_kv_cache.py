@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import F32, float_dtype
+from attnladder.reference.core.formats import F32, float_dtype
 from support.cases import normal, qkv
 
 Q, K, V = qkv(6, 100, 100, 16, kv_heads=2)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import BF16, F32, F64
+from attnladder.reference.core.formats import BF16, F32, F64
 from support import peer
 from support.cases import qkv
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import F32
+from attnladder.reference.core.formats import F32
 from attnladder.reference.oracle.contract import FEATURES
 from support import peer
 from support.cases import GENERAL_RUNGS, emulate_untraced

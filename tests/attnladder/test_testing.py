@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import BF16, F16, F32
+from attnladder.reference.core.formats import BF16, F16, F32
 from support.cases import qkv
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import BF16, E4M3FN, F16, F32, F64
+from attnladder.reference.core.formats import BF16, E4M3FN, F16, F32, F64
 from attnladder.reference.problem import Problem
 from support.cases import qkv
 

@@ -8,7 +8,7 @@ import numpy as np
 import attnladder as al
 from attnladder.emulator import RawKernel
 from attnladder.optimized.gpu import emulated, plans
-from attnladder.reference.formats import BF16, F16, F32, FP8
+from attnladder.reference.core.formats import BF16, F16, F32, FP8
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS, choose
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from attnladder import emulator
-from attnladder.reference.formats import FP8
+from attnladder.reference.core.formats import FP8
 
 
 class Device(contextlib.nullcontext):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 import attnladder as al
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
-from attnladder.reference.files import load_arrays
+from attnladder.reference.core.files import load_arrays
 from attnladder.reference.ir.dialects import OPS, iree
 from attnladder.reference.ir.interpreter import Interpreter
 from attnladder.reference.ir.loops import along_loops, loop_sizes
 from attnladder.reference.ir.ssa import Block
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 from support import SHARED, shared_file
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.oracle.contract import Contract
 from attnladder.reference.oracle.draft import Recipe
 from attnladder.reference.oracle.patterns import edges, spread

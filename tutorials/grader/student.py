@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnladder.reference.formats import short_name
+from attnladder.reference.core.formats import short_name
 
 if TYPE_CHECKING:
     from attnladder.tutorials.grader.process import Process

@@ -15,7 +15,7 @@ import numpy as np
 from attnladder.optimized.gpu.emulator import build, runtime
 from attnladder.optimized.gpu.emulator.binary import Binary
 from attnladder.optimized.gpu.emulator.runtime import Parameter, Region
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 
 MAX_THREADS = 1024
 MAX_STATIC_SHARED = {32: 48 << 10, 64: 64 << 10}  # CUDA's and AMD's, by wave size

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attnladder.optimized.gpu.emulator import build
-from attnladder.reference.formats import E4M3FN, F32, Array, DType
+from attnladder.reference.core.formats import E4M3FN, F32, Array, DType
 from attnladder.reference.lanes.instructions import INSTRUCTIONS, Layout, ldmatrix_x4
 
 MEMORY_COUNTS = (

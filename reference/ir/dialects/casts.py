@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.definition import (
     OpDefinition,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.attributes import Constant, Opaque
 from attnladder.reference.ir.definition import OpDefinition, require_float, require_integer

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.attributes import Symbol
 from attnladder.reference.ir.definition import ANY_NUMBER, OpDefinition, Role
 from attnladder.reference.ir.interpreter import Interpreter

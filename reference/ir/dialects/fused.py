@@ -5,8 +5,8 @@
 
 import math
 
+from attnladder.reference.core.formats import F64, FORMATS, Array
 from attnladder.reference.exact import exact
-from attnladder.reference.formats import F64, FORMATS, Array
 from attnladder.reference.ir import layouts
 from attnladder.reference.ir.definition import (
     ANY_NUMBER,

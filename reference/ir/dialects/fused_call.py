@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F16, F32, F64, FORMATS, Array, DType
+from attnladder.reference.core.formats import F16, F32, F64, FORMATS, Array, DType
 from attnladder.reference.ir import heads, layouts, numerics
 from attnladder.reference.ir.dialects import fused_fills, fused_spec
 from attnladder.reference.ir.dialects.fused_scores import Step, mask_options, score_options

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.dialects.fused_scores import Step, kept, score_options, visible
 from attnladder.reference.ir.dialects.fused_spec import BIASES, SCALINGS, Kind

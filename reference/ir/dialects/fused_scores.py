@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.dialects.fused_spec import BIASES, EDGES, MASKS, SCALINGS, Kind
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from attnladder.reference.config import Config, Product
+from attnladder.reference.core.config import Config, Product
 from attnladder.reference.ir import layouts
 from attnladder.reference.ir.layouts import Layout, Loops
 from attnladder.reference.ir.ssa import Op, Value

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
+from attnladder.reference.core.scores import finite_or_zero
 from attnladder.reference.ir.dialects.fused_spec import STATE, Kind
 from attnladder.reference.problem import Result
-from attnladder.reference.scores import finite_or_zero
 
 Arrays = dict[Kind, Array]
 

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array, DType
+from attnladder.reference.core.formats import F32, F64, Array, DType
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.attributes import Constant
 from attnladder.reference.ir.definition import (

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.attributes import SEGMENTS, DenseArray
 from attnladder.reference.ir.definition import ANY_NUMBER, OpDefinition
 from attnladder.reference.ir.dialects import flow, slices

@@ -8,12 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from attnladder.reference.formats import F32, F64, FORMATS, FP8, coarsest
+from attnladder.reference.core.formats import F32, F64, FORMATS, FP8, coarsest
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.ir.attributes import AffineMap
 from attnladder.reference.ir.loops import indexing_maps
 from attnladder.reference.ir.ssa import Op, Value
 from attnladder.reference.ir.types import Type
-from attnladder.reference.precision import Precision
 
 ATTENTION, ONLINE_ATTENTION = "iree_linalg_ext.attention", "iree_linalg_ext.online_attention"
 INDEX, YIELD = "iree_linalg_ext.index", "iree_linalg_ext.yield"

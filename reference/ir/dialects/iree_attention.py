@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import FP8, Array
+from attnladder.reference.core.formats import FP8, Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.attributes import AffineMap, Constant
 from attnladder.reference.ir.definition import OpDefinition, Role, require_float

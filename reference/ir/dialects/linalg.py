@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import indices, numerics, structured
 from attnladder.reference.ir.attributes import AffineMap, Constant, Opaque
 from attnladder.reference.ir.definition import (

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.definition import (
     OpDefinition,

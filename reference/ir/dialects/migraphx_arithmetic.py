@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.definition import (
     OpDefinition,

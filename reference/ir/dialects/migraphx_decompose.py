@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.attributes import Constant
 from attnladder.reference.ir.ssa import Op, Value

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import ml_dtypes
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array
+from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.attributes import SEGMENTS, DenseArray
 from attnladder.reference.ir.definition import (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import indices, numerics
 from attnladder.reference.ir.attributes import DYNAMIC, DenseArray
 from attnladder.reference.ir.definition import (

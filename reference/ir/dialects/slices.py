@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import indices, numerics
 from attnladder.reference.ir.attributes import DYNAMIC, SEGMENTS, UNIT, DenseArray
 from attnladder.reference.ir.definition import (

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.definition import OpDefinition, require_integer, require_shape
 from attnladder.reference.ir.dialects import graph

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.attributes import UNIT, Constant, Opaque, Symbol
 from attnladder.reference.ir.definition import ANY_NUMBER, OpDefinition, require_integer
 from attnladder.reference.ir.dialects import arith, scf

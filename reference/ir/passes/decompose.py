@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import FP8
+from attnladder.reference.core.formats import FP8
 from attnladder.reference.ir.dialects import iree
 from attnladder.reference.ir.passes.attention import Attention
 from attnladder.reference.ir.passes.builder import Builder, Indexed, element_type

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.ir.definition import Role
 from attnladder.reference.ir.dialects import fused, iree
 from attnladder.reference.ir.passes.lifting.fusion import Fusion
@@ -19,7 +20,6 @@ from attnladder.reference.ir.passes.lifting.products import fuse_products
 from attnladder.reference.ir.passes.lifting.tracing import Tensor
 from attnladder.reference.ir.passes.rewriting import Obstacle
 from attnladder.reference.ir.ssa import Block, Function, Op, Value, clone, remove_unused
-from attnladder.reference.precision import Precision
 
 IREE_OPS = (iree.ATTENTION, iree.ONLINE_ATTENTION)
 

@@ -7,7 +7,7 @@ it can take over from an earlier call. That is what lets `tile` hand it a few ke
 from dataclasses import replace
 from functools import partial
 
-from attnladder.reference.formats import FORMATS
+from attnladder.reference.core.formats import FORMATS
 from attnladder.reference.ir.dialects import fused_spec, iree
 from attnladder.reference.ir.dialects.fused_spec import Kind
 from attnladder.reference.ir.passes.attention import Attention

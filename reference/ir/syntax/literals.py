@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.errors import Unsupported
 from attnladder.reference.ir.syntax.lexer import SPACE
 from attnladder.reference.ir.types import Type, shape_text

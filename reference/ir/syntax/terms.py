@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.attributes import (
     UNIT,
     AffineMap,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.case import CONVENTIONS
 from attnladder.reference.oracle.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import mistake

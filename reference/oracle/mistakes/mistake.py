@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Literal
 
-from attnladder.reference.formats import FORMATS, DType, float_dtype
+from attnladder.reference.core.formats import FORMATS, DType, float_dtype
 from attnladder.reference.oracle.flash import Flash
 from attnladder.reference.oracle.trial import Kernel
 

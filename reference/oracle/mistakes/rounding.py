@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnladder.reference.formats import (
+from attnladder.reference.core.formats import (
     BF16,
     E4M3FN,
     E4M3FNUZ,
@@ -18,9 +18,9 @@ from attnladder.reference.formats import (
     float_dtype,
     round_to,
 )
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import mistake
-from attnladder.reference.precision import Precision
 
 HALVES = ("f16", "bf16")
 _DECLARE = "; if that is meant, declare Precision({stage}='{{dtype}}')"

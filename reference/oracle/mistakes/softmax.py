@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from attnladder.reference.formats import Array, float_dtype, round_to
+from attnladder.reference.core.formats import Array, float_dtype, round_to
+from attnladder.reference.core.scores import finite_or_zero
 from attnladder.reference.oracle.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import TILES, mistake
-from attnladder.reference.scores import finite_or_zero
 
 
 @mistake("the accumulator is not rescaled when the max rises (tiles of {tile} keys)", tile=TILES)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from attnladder import foreign
-from attnladder.reference.formats import FP8, Array, DType
+from attnladder.reference.core.formats import FP8, Array, DType
 from attnladder.reference.oracle.contract import Contract
 from attnladder.reference.oracle.trial import Kernel
 

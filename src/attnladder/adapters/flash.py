@@ -19,8 +19,8 @@ from attnladder.adapters.adapted import (
     same_dtype,
 )
 from attnladder.api import attention
-from attnladder.reference import arguments
-from attnladder.reference.formats import F32, F64, Array
+from attnladder.reference.core import arguments
+from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.oracle.trial import Kernel
 from attnladder.reference.problem import Problem
 

@@ -15,9 +15,9 @@ from attnladder.adapters.adapted import (
     same_dtype,
 )
 from attnladder.api import attention
-from attnladder.reference import arguments
+from attnladder.reference.core import arguments
+from attnladder.reference.core.formats import Array
 from attnladder.reference.exact import SCORE_STAGES, score_matrix
-from attnladder.reference.formats import Array
 from attnladder.reference.oracle.trial import Kernel
 from attnladder.reference.problem import Problem
 

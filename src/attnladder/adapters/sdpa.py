@@ -16,7 +16,7 @@ from attnladder.adapters.adapted import (
     same_dtype,
 )
 from attnladder.api import attention
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.trial import Kernel
 
 

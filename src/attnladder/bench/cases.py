@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32, Array, DType
-from attnladder.reference.formats import short_name as dtype_name
+from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32, Array, DType
+from attnladder.reference.core.formats import short_name as dtype_name
 from attnladder.reference.problem import Problem
 
 

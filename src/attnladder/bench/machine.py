@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from attnladder.optimized.cpu import isa as instruction_sets
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 
 MULTIPLY_ADD_ROUNDS = 4_000_000
 READ_BYTES = 512 << 20  # well beyond the last cache of most machines

@@ -14,10 +14,10 @@ from attnladder.bench.machine import READ_BYTES, Machine
 from attnladder.bench.peers import Contender, Peer
 from attnladder.optimized.cpu.isa import INSTRUCTION_SETS
 from attnladder.optimized.cpu.simd import cpu
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import Array
-from attnladder.reference.precision import working_precision
+from attnladder.reference.core.formats import Array
+from attnladder.reference.core.precision import working_precision
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.rungs import RUNGS
 
 OURS = "cpu"

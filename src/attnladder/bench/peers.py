@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F32, Array
+from attnladder.reference.core.formats import F32, Array
 from attnladder.reference.problem import Problem
 
 MOST_FOLDED_QUERIES = 64

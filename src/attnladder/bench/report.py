@@ -9,7 +9,7 @@ from rich.table import Table
 
 from attnladder.bench.measure import OURS, Measurement
 from attnladder.bench.peers import EVERY_PEER
-from attnladder.reference.files import replacing
+from attnladder.reference.core.files import replacing
 
 Results = dict[str, list[Measurement]]  # "cases", and perhaps "rungs" and "tiles"
 

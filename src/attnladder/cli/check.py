@@ -15,8 +15,8 @@ from typing import Annotated, Any
 import typer
 
 from attnladder import adapters, checking
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.contract import FEATURES, Limits
-from attnladder.reference.precision import Precision
 
 
 class Signature(StrEnum):

@@ -14,8 +14,8 @@ from attnladder import climb as climbing
 from attnladder.cli import common
 from attnladder.cli.run import failed_checks
 from attnladder.climb.report import Climb, Row
-from attnladder.reference.config import NO_SETTINGS, Config
-from attnladder.reference.formats import short_name
+from attnladder.reference.core.config import NO_SETTINGS, Config
+from attnladder.reference.core.formats import short_name
 from attnladder.reference.problem import Problem
 from attnladder.rungs import named
 

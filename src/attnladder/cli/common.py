@@ -14,8 +14,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnladder.program import Program, from_bytes, load
-from attnladder.reference.files import load_arrays
-from attnladder.reference.formats import Array
+from attnladder.reference.core.files import load_arrays
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.reader import MAX_CHARACTERS, examples
 
 File = Annotated[

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from attnladder.cli import common
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.lanes.chaining import Chain, chain
 from attnladder.reference.lanes.display import AXES
 from attnladder.reference.lanes.instructions import INSTRUCTIONS, Instruction, Layout

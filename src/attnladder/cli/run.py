@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from attnladder.cli import common
-from attnladder.reference.files import save_arrays
-from attnladder.reference.formats import short_name
+from attnladder.reference.core.files import save_arrays
+from attnladder.reference.core.formats import short_name
 from attnladder.reference.ir.dialects.check import CheckFailed
 from attnladder.reference.ir.types import shape_text
 

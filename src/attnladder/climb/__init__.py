@@ -15,7 +15,7 @@ from attnladder.climb.checking import SiteCheck
 from attnladder.climb.recording import recorded
 from attnladder.climb.report import Climb, Row
 from attnladder.program import INTERPRETER, Program
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir import inputs
 from attnladder.rungs import RUNGS
 

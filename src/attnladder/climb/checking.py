@@ -12,16 +12,16 @@ from attnladder.climb.report import Climb, Row
 from attnladder.climb.results import expected_results, lost_below_earlier_max, on_common_max
 from attnladder.emulator import CompileError
 from attnladder.program import INTERPRETER
-from attnladder.reference.bound import Expected, expect
-from attnladder.reference.compare import Comparison, compare
-from attnladder.reference.config import NO_SETTINGS
-from attnladder.reference.formats import F64, Array, DType
+from attnladder.reference.core.config import NO_SETTINGS
+from attnladder.reference.core.formats import F64, Array, DType
+from attnladder.reference.core.memory import require_memory
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.ir.dialects.fused_call import Call
 from attnladder.reference.ir.dialects.fused_spec import Kind
 from attnladder.reference.ir.dialects.fused_state import Arrays, OnlineSoftmax
 from attnladder.reference.ir.passes.lift_attention import Site
-from attnladder.reference.memory import require_memory
-from attnladder.reference.precision import Precision
+from attnladder.reference.oracle.bound import Expected, expect
+from attnladder.reference.oracle.compare import Comparison, compare
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS, Rung
 

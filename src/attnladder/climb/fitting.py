@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference import fp8
-from attnladder.reference.formats import DType
+from attnladder.reference.core import fp8
+from attnladder.reference.core.formats import DType
 from attnladder.reference.problem import Problem
 
 Part = tuple[slice, slice, slice]  # of the batches, heads and queries

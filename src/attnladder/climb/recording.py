@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.interpreter import Interpreter, Watch
 from attnladder.reference.ir.passes.lift_attention import Lifted, Site

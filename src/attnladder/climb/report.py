@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from attnladder.optimized.gpu.dispatch import EMULATOR
-from attnladder.reference.compare import Comparison
 from attnladder.reference.ir.errors import Location
+from attnladder.reference.oracle.compare import Comparison
 from attnladder.reference.problem import Problem
 
 

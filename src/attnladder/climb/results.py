@@ -8,13 +8,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from attnladder.reference.bound import Expected
+from attnladder.reference.core.formats import F32, F64, FORMATS, Array, DType
+from attnladder.reference.core.scores import finite_or_zero
 from attnladder.reference.exact import blocks
-from attnladder.reference.formats import F32, F64, FORMATS, Array, DType
 from attnladder.reference.ir.dialects.fused_spec import STATE, Kind
 from attnladder.reference.ir.dialects.fused_state import Arrays, OnlineSoftmax
+from attnladder.reference.oracle.bound import Expected
 from attnladder.reference.problem import Problem, Result
-from attnladder.reference.scores import finite_or_zero
 
 STATE_ROUNDOFFS = 12  # the exp that rescales the earlier state, a product, a sum and the result
 

@@ -9,7 +9,7 @@ import pytest
 
 import attnladder as al
 from attnladder.optimized.cpu.simd import cpu
-from attnladder.reference.formats import F32
+from attnladder.reference.core.formats import F32
 from attnladder.reference.problem import Problem
 from support.cases import assert_rung_is_right, qkv
 from support.processes import needs_linux, run_python

@@ -5,10 +5,10 @@ import pytest
 
 from attnladder.optimized.cpu import isa as instruction_sets
 from attnladder.optimized.cpu.simd import cpu
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import BF16, F16, F32, FORMATS, FP8
-from attnladder.reference.precision import working_precision
+from attnladder.reference.core.formats import BF16, F16, F32, FORMATS, FP8
+from attnladder.reference.core.precision import working_precision
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 from support.cases import qkv, random_case
 

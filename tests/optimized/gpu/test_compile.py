@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from attnladder.optimized.gpu.sources import MFMA_RUNGS, mfma_source, simt_source
-from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32
+from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32
 from support.toolchains import CROSS_LANE, compile_cuda, compile_hip
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 
 from attnladder.optimized.gpu import nvidia_plans
 from attnladder.optimized.gpu.nvidia_plans import MMA, MMA_FP8, WGMMA, WGMMA_FP8, Formats
-from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32
+from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32
 from support.toolchains import compile_cuda
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from attnladder.optimized.gpu import instructions
-from attnladder.reference.formats import E4M3FN, F32
+from attnladder.reference.core.formats import E4M3FN, F32
 from attnladder.reference.lanes.instructions import INSTRUCTIONS
 from support.toolchains import compile_cuda
 

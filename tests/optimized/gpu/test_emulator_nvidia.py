@@ -9,7 +9,7 @@ import pytest
 from attnladder.emulator import KernelFault, RawKernel
 from attnladder.optimized.gpu import sources
 from attnladder.optimized.gpu.emulator.tensor_map import encode_tensor_map
-from attnladder.reference.formats import F16, F32
+from attnladder.reference.core.formats import F16, F32
 from attnladder.reference.lanes.instructions import INSTRUCTIONS, ldmatrix_x4
 
 # Two warps pass 4 tiles of 64 chunks through two slots, and each adds up what the other copied.

@@ -9,7 +9,7 @@ from attnladder.emulator import KernelFault
 from attnladder.optimized.gpu import plans
 from attnladder.optimized.gpu.emulated import emulate
 from attnladder.optimized.gpu.sources import MFMA_RUNGS
-from attnladder.reference.formats import BF16, F16, F32, FORMATS, FP8
+from attnladder.reference.core.formats import BF16, F16, F32, FORMATS, FP8
 from attnladder.reference.problem import Problem
 from support.cases import emulate_and_check, qkv, restrided
 

@@ -8,7 +8,7 @@ import pytest
 import attnladder as al
 from attnladder.optimized.gpu import device
 from attnladder.optimized.gpu.emulator.tensor_map import encode_tensor_map
-from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, F16, F64, FP8
+from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, F16, F64, FP8
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
 from support.cases import qkv

@@ -8,7 +8,7 @@ import pytest
 import attnladder as al
 from attnladder.optimized.gpu import plans
 from attnladder.optimized.gpu.emulated import emulate
-from attnladder.reference.formats import E4M3FNUZ, F16
+from attnladder.reference.core.formats import E4M3FNUZ, F16
 from attnladder.reference.problem import Problem
 from support.cases import qkv
 

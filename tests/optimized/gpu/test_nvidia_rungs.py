@@ -9,7 +9,7 @@ import attnladder as al
 from attnladder.emulator import KernelFault
 from attnladder.optimized.gpu import nvidia_plans, plans
 from attnladder.optimized.gpu.nvidia_plans import MMA, MMA_FP8, OPERANDS, WGMMA, WGMMA_FP8
-from attnladder.reference.formats import BF16, E4M3FN, E5M2, F16, F32
+from attnladder.reference.core.formats import BF16, E4M3FN, E5M2, F16, F32
 from attnladder.reference.problem import Problem
 from support import nvidia
 from support.cases import assert_rung_is_right, emulate_and_check, emulate_untraced, qkv

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import F64, FORMATS, FP8, round_to
+from attnladder.reference.core.formats import F64, FORMATS, FP8, round_to
 from attnladder.reference.ir import inputs
 from attnladder.reference.ir.dialects import OPS, iree
 from attnladder.reference.ir.interpreter import Interpreter
 from attnladder.reference.ir.loops import along_loops, loop_sizes
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 from support import SHARED, shared_file
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import E4M3FN, F16
+from attnladder.reference.core.formats import E4M3FN, F16
 from attnladder.reference.ir.reader import examples
 from support.cases import pick
 from support.lifting import (

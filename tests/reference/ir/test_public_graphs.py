@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import F32, F64, FORMATS
+from attnladder.reference.core.formats import F32, F64, FORMATS
+from attnladder.reference.oracle.compare import compare
 from support import shared_file
 
 ROWS = slice(-64, None)  # of a long module, the formula checks these queries

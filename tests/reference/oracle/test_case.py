@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.files import load_arrays, save_arrays
+from attnladder.reference.core.files import load_arrays, save_arrays
 from attnladder.reference.oracle.contract import FEATURES, declare
 from attnladder.reference.oracle.draft import Recipe
 from attnladder.reference.oracle.strides import INT32_RANGE, LAYOUTS, lay_out

@@ -3,7 +3,7 @@
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import BF16, E4M3FN, F16, F32
+from attnladder.reference.core.formats import BF16, E4M3FN, F16, F32
 from attnladder.reference.oracle.contract import FEATURES, declare
 from attnladder.reference.oracle.draft import Recipe
 from attnladder.reference.oracle.flash import Flash

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array
-from attnladder.reference.scores import finite_or_zero
+from attnladder.reference.core.formats import F32, F64, Array
+from attnladder.reference.core.scores import finite_or_zero
 from attnladder.tutorials.grader.judging import require_close
 
 RELATIVE = 1e-4  # of the sum of the terms' sizes. Scaling a score of 200 for exp2 costs 2e-5

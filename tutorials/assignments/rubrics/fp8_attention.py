@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import BF16, E4M3FN, F32, F64, FORMATS, Array
-from attnladder.reference.fp8 import quantize
+from attnladder.reference.core.formats import BF16, E4M3FN, F32, F64, FORMATS, Array
+from attnladder.reference.core.fp8 import quantize
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.contract import Contract, declare
 from attnladder.reference.oracle.draft import Recipe
 from attnladder.reference.oracle.patterns import identity
 from attnladder.reference.oracle.trial import Subject
-from attnladder.reference.precision import Precision
 from attnladder.tutorials.grader import judging
 from attnladder.tutorials.grader.rubric import Assignment, Part
 from attnladder.tutorials.grader.student import Student, Wrong

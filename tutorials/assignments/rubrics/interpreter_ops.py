@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnladder.program import parse
-from attnladder.reference.formats import BF16, E4M3FN, F16, F32, F64, Array
+from attnladder.reference.core.formats import BF16, E4M3FN, F16, F32, F64, Array
 from attnladder.reference.ir.dialects import OPS, graph
 from attnladder.reference.ir.interpreter import Interpreter
 from attnladder.reference.ir.reader import examples

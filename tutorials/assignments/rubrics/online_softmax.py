@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.contract import declare
 from attnladder.tutorials.assignments.rubrics.folding import require_folds
 from attnladder.tutorials.grader import judging

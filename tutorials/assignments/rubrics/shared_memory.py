@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array
+from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.oracle.contract import declare
 from attnladder.reference.oracle.draft import Recipe
 from attnladder.tutorials.grader import emulating, judging

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, Array
+from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.oracle.contract import declare
 from attnladder.reference.oracle.draft import Recipe
 from attnladder.tutorials.assignments.rubrics.folding import RELATIVE, require_folds

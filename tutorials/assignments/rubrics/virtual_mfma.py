@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import E4M3FNUZ, F32, Array
+from attnladder.reference.core.formats import E4M3FNUZ, F32, Array
 from attnladder.reference.lanes.instructions import INSTRUCTIONS, Layout
 from attnladder.reference.oracle.contract import declare
 from attnladder.reference.oracle.draft import Recipe

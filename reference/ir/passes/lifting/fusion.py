@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.ir import layouts
 from attnladder.reference.ir.definition import Role
 from attnladder.reference.ir.dialects import fused_spec
@@ -17,7 +18,6 @@ from attnladder.reference.ir.passes.lifting.masks import Mask
 from attnladder.reference.ir.passes.lifting.scores import Step, require_foldable
 from attnladder.reference.ir.passes.lifting.tracing import Tensor
 from attnladder.reference.ir.ssa import Op
-from attnladder.reference.precision import Precision
 
 PENALTY_CEILING = -1000.0  # a bias above this is never negligible, so it is no mask
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from attnladder.reference.config import NO_SETTINGS
-from attnladder.reference.formats import FORMATS, FP8, coarsest
+from attnladder.reference.core.config import NO_SETTINGS
+from attnladder.reference.core.formats import FORMATS, FP8, coarsest
 from attnladder.reference.ir import layouts
 from attnladder.reference.ir.attributes import AffineMap
 from attnladder.reference.ir.config import config_of

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from attnladder.reference.formats import FORMATS, Array, DType
+from attnladder.reference.core.formats import FORMATS, Array, DType
 from attnladder.reference.ir import numerics
 from attnladder.reference.ir.definition import Role
 from attnladder.reference.ir.dialects import OPS

@@ -6,7 +6,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from attnladder.reference.formats import F32, F64, FORMATS, DType, coarsest
+from attnladder.reference.core.formats import F32, F64, FORMATS, DType, coarsest
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.ir import layouts
 from attnladder.reference.ir.definition import Role
 from attnladder.reference.ir.dialects.fused_spec import (
@@ -30,7 +31,6 @@ from attnladder.reference.ir.passes.lifting.scores import Step, match_scores
 from attnladder.reference.ir.passes.lifting.softmax import Softmax, division, require_neutral_start
 from attnladder.reference.ir.passes.lifting.tracing import Tensor, is_one_number
 from attnladder.reference.ir.passes.rewriting import Obstacle
-from attnladder.reference.precision import Precision
 
 
 def fuse_products(last: Node, graph: Graph) -> Fusion | None:

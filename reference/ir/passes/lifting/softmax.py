@@ -8,7 +8,7 @@ may lie anywhere: comparing layouts shows whether each row gets its own max and 
 
 from dataclasses import dataclass, field
 
-from attnladder.reference.formats import FORMATS
+from attnladder.reference.core.formats import FORMATS
 from attnladder.reference.ir import layouts
 from attnladder.reference.ir.definition import Role
 from attnladder.reference.ir.dialects import graph as tensor_ops

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.ir import layouts, numerics
 from attnladder.reference.ir.attributes import Constant
 from attnladder.reference.ir.definition import Role

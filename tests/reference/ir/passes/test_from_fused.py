@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
 from attnladder.reference.ir.dialects import fused_spec, iree
 from attnladder.reference.ir.dialects.fused_call import Call
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from support.passes import FLASH, cut_after, ops, public
 
 QUICK = [

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from attnladder.reference.compare import compare
+from attnladder.reference.oracle.compare import compare
 
 
 def test_the_worst_element_is_the_furthest_beyond_its_own_bound():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from attnladder.reference import arguments
+from attnladder.reference.core import arguments
 from attnladder.reference.lanes.instructions import INSTRUCTIONS
 
 

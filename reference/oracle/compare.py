@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnladder.reference.formats import F64, Array
+from attnladder.reference.core.formats import F64, Array
 
 
 @dataclass(frozen=True)

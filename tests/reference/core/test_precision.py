@@ -1,7 +1,7 @@
 import pytest
 
-from attnladder.reference.formats import BF16, E4M3FN, E4M3FNUZ, F16, F32, F64
-from attnladder.reference.precision import Precision, as_precision
+from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, F16, F32, F64
+from attnladder.reference.core.precision import Precision, as_precision
 from attnladder.reference.problem import Problem
 from support.cases import qkv
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F32, FORMATS, Array
-from attnladder.reference.memory import require_memory
+from attnladder.reference.core.formats import F32, FORMATS, Array
+from attnladder.reference.core.memory import require_memory
 
 _DAMAGED = (
     ValueError,

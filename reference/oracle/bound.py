@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attnladder.reference.core.formats import F64, FORMATS, Array, DType
+from attnladder.reference.core.memory import require_memory
+from attnladder.reference.core.precision import Precision
+from attnladder.reference.core.scores import cap, finite_or_zero
 from attnladder.reference.exact import Block, blocks
-from attnladder.reference.formats import F64, FORMATS, Array, DType
-from attnladder.reference.memory import require_memory
-from attnladder.reference.precision import Precision
 from attnladder.reference.problem import Problem
-from attnladder.reference.scores import cap, finite_or_zero
 
 EXP_ROUNDOFFS = 8  # a fast exp is good to 4 units in the last place
 TANH_ROUNDOFFS = 4  # a tanh built from exp is good to this beside 1, however small its result

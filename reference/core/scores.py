@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from attnladder.reference.formats import Array
+from attnladder.reference.core.formats import Array
 from attnladder.reference.problem import Problem
 
 

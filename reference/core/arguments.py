@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.formats import F64, FORMAT_NAMES, FORMATS, Array
-from attnladder.reference.memory import require_memory
+from attnladder.reference.core.formats import F64, FORMAT_NAMES, FORMATS, Array
+from attnladder.reference.core.memory import require_memory
 
 Window = tuple[int | None, int | None]
 

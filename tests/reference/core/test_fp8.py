@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.formats import F32, FORMATS, FP8
+from attnladder.reference.core.formats import F32, FORMATS, FP8
 from attnladder.reference.fp8_experiment import METHODS, errors
 from support.cases import qkv
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from attnladder.reference.bound import expect
-from attnladder.reference.compare import compare
-from attnladder.reference.formats import BF16, E4M3FN, F16, F32, F64, FORMATS, round_to
+from attnladder.reference.core.formats import BF16, E4M3FN, F16, F32, F64, FORMATS, round_to
+from attnladder.reference.core.precision import Precision, presets
 from attnladder.reference.online import online
-from attnladder.reference.precision import Precision, presets
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 from support.cases import qkv, random_case
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference import arguments
-from attnladder.reference.formats import F32, F64, FORMATS, FP8, Array, float_dtype, short_name
+from attnladder.reference.core import arguments
+from attnladder.reference.core.formats import F32, F64, FORMATS, FP8, Array, float_dtype, short_name
 
 
 def quantize(

@@ -5,8 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from attnladder.reference import arguments
-from attnladder.reference.formats import F16, F32, F64, FORMATS, FP8, DType, coarsest, float_dtype
+from attnladder.reference.core import arguments
+from attnladder.reference.core.formats import (
+    F16,
+    F32,
+    F64,
+    FORMATS,
+    FP8,
+    DType,
+    coarsest,
+    float_dtype,
+)
 from attnladder.reference.problem import Problem
 
 _STAGES = ("query", "key", "logits", "softmax", "probs", "accumulator", "output")

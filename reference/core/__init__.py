@@ -1,0 +1,1 @@
+"""What every rung shares: options, argument checks, number formats, quantising and settings."""
