@@ -7,6 +7,7 @@ weighted by V. When a tile raises the max, one factor corrects both sums.
 
 import numpy as np
 
+from attnladder.reference.core.errors import RefusalError
 from attnladder.reference.core.formats import F32, F64, Array, round_to
 from attnladder.reference.core.precision import Precision, working_precision
 from attnladder.reference.core.scores import finite_or_zero, logits
@@ -19,7 +20,7 @@ def online(
     """Attention by tiles. Given a `precision`, it rounds where a kernel of that precision does."""
     precision = working_precision(problem) if precision is None else precision.resolve(problem)
     if precision.normalised_probs:
-        raise ValueError("online cannot normalise P before rounding it: the sum is not yet known")
+        raise RefusalError("online cannot normalise P before rounding it: the sum is not yet known")
     result = problem.empty_result(problem.out_dtype)
     with np.errstate(all="ignore"):  # NaN and overflow belong in the result, not in warnings
         for batch, head in np.ndindex(problem.batch, problem.heads):

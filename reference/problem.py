@@ -7,6 +7,7 @@ import numpy as np
 
 from attnladder.reference.core import arguments
 from attnladder.reference.core.config import NO_SETTINGS, Config
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import F16, F32, F64, Array, DType, float_dtype
 from attnladder.reference.core.memory import require_memory
 
@@ -114,7 +115,7 @@ class Problem:
             self.scale = arguments.finite_number("scale", scale)
         self.softcap = 0.0 if softcap is None else arguments.finite_number("softcap", softcap)
         if self.softcap < 0:
-            raise ValueError(f"softcap is {softcap}; it must be positive, or 0 or None for off")
+            raise ArgumentError(f"softcap is {softcap}; it must be positive, or 0 or None for off")
 
         self.causal = arguments.flag("causal", causal)
         self.window = None if window is None else arguments.window_sides(window)
@@ -136,22 +137,22 @@ class Problem:
 
         self.config: Config = NO_SETTINGS if config is None else config
         if not isinstance(self.config, Config):
-            raise TypeError(f"config must be an attnladder.Config, not {config!r}")
+            raise ArgumentTypeError(f"config must be an attnladder.Config, not {config!r}")
         self.threads = None if threads is None else arguments.integer("threads", threads)
         if self.threads is not None and self.threads < 1:
-            raise ValueError(f"threads is {threads}; it must be at least 1")
+            raise ArgumentError(f"threads is {threads}; it must be at least 1")
 
     def _positions(self, past_len: Any) -> tuple[int, ...]:
         if isinstance(past_len, str):
             if past_len != "end":
-                raise ValueError(f"past_len is {past_len!r}; the only word it takes is 'end'")
+                raise ArgumentError(f"past_len is {past_len!r}; the only word it takes is 'end'")
             if self.kv_len is None:
                 return (self.keys - self.queries,) * self.batch
             return tuple(count - self.queries for count in self.kv_len)
         if past_len is not None:
             return arguments.per_batch("past_len", past_len, self.batch)
         if (self.causal or self.window) and (self.queries != self.keys or self.kv_len is not None):
-            raise ValueError(
+            raise ArgumentError(
                 f"{'causal' if self.causal else 'window'} needs past_len here, because libraries "
                 f"disagree on where {self.queries} queries stand among "
                 f"{self.keys if self.kv_len is None else 'kv_len'} keys: pass past_len=0 to start "

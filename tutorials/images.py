@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from attnladder.reference.files import replacing
+from attnladder.reference.core.files import replacing
 from attnladder.tutorials.running import NOTEBOOKS, execute
 
 

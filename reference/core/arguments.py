@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import F64, FORMAT_NAMES, FORMATS, Array
 from attnladder.reference.core.memory import require_memory
 
@@ -19,19 +20,21 @@ def float_array(name: str, value: Any) -> Array:
         return array
     native = array.dtype.newbyteorder("=")
     if native not in FORMATS:
-        raise TypeError(f"{name} has dtype {array.dtype}; it must be one of {FORMAT_NAMES}")
+        raise ArgumentTypeError(f"{name} has dtype {array.dtype}; it must be one of {FORMAT_NAMES}")
     return array.astype(native)
 
 
 def operand(name: str, value: Any, layout: str) -> Array:
     """Q, K or V as a (batch, heads, length, dim) view."""
     if layout not in ("bhsd", "bshd"):
-        raise ValueError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
+        raise ArgumentError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
     usual = type(value) is np.ndarray and value.dtype in FORMATS and value.flags.aligned
     array: Array = value if usual else float_array(name, value)
     if array.ndim != 4:
         axes = "heads, length" if layout == "bhsd" else "length, heads"
-        raise ValueError(f"{name} has shape {array.shape}; it needs 4 axes: (batch, {axes}, dim)")
+        raise ArgumentError(
+            f"{name} has shape {array.shape}; it needs 4 axes: (batch, {axes}, dim)"
+        )
     return array if layout == "bhsd" else array.swapaxes(1, 2)
 
 
@@ -40,16 +43,16 @@ def matching_shapes(q: Array, k: Array, v: Array, *, paged: bool) -> None:
     k_batch, k_heads, keys, k_dim = k.shape
     v_batch, v_heads, values, _ = v.shape
     if k_dim != dim:
-        raise ValueError(f"q has head size {dim} but k has {k_dim}; they must be equal")
+        raise ArgumentError(f"q has head size {dim} but k has {k_dim}; they must be equal")
     if keys != values:
-        raise ValueError(f"k holds {keys} keys but v holds {values}; check `layout`")
+        raise ArgumentError(f"k holds {keys} keys but v holds {values}; check `layout`")
     if paged and len(k) != len(v):
-        raise ValueError(f"k has {len(k)} pages but v has {len(v)}; they must be equal")
+        raise ArgumentError(f"k has {len(k)} pages but v has {len(v)}; they must be equal")
     for name, own_batch, own_heads in ("k", k_batch, k_heads), ("v", v_batch, v_heads):
         if own_batch != batch and not paged:
-            raise ValueError(f"q has batch size {batch} but {name} has {own_batch}")
+            raise ArgumentError(f"q has batch size {batch} but {name} has {own_batch}")
         if heads % own_heads if own_heads else heads:
-            raise ValueError(
+            raise ArgumentError(
                 f"{name} has {own_heads} heads, which does not divide q's {heads}; "
                 "check the head counts and `layout`"
             )
@@ -61,14 +64,14 @@ def integer(name: str, value: Any) -> int:
             return operator.index(value)
     except TypeError:
         pass
-    raise TypeError(f"{name} must be an integer, not {value!r}")
+    raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
 
 
 def flag(name: str, value: Any) -> bool:
     if type(value) is bool:
         return value
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
@@ -76,9 +79,9 @@ def finite_number(name: str, value: Any) -> float:
     if type(value) is not float:
         array = np.asarray(value)
         if array.ndim or not (array.dtype in FORMATS or array.dtype.kind in "iu"):
-            raise TypeError(f"{name} must be one real number, not {value!r}")
+            raise ArgumentTypeError(f"{name} must be one real number, not {value!r}")
     if not math.isfinite(value):
-        raise ValueError(f"{name} is {value}; it must be finite")
+        raise ArgumentError(f"{name} is {value}; it must be finite")
     return float(value)
 
 
@@ -88,9 +91,11 @@ def per_batch(name: str, value: Any, batch: int) -> tuple[int, ...]:
         return (value,) * batch
     array = np.asarray(value)
     if array.dtype.kind not in "iu" and array.size:
-        raise TypeError(f"{name} must be an integer or one integer per batch, not {value!r}")
+        raise ArgumentTypeError(
+            f"{name} must be an integer or one integer per batch, not {value!r}"
+        )
     if array.shape not in ((), (batch,)):
-        raise ValueError(
+        raise ArgumentError(
             f"{name} has shape {array.shape}; give one integer, or {batch}: one a batch"
         )
     return tuple(np.broadcast_to(array, batch).tolist())
@@ -100,40 +105,42 @@ def key_counts(value: Any, batch: int, capacity: int) -> tuple[int, ...]:
     counts = per_batch("kv_len", value, batch)
     for count in set(counts):
         if count < 0:
-            raise ValueError(f"kv_len is {count}; a count of keys cannot be negative")
+            raise ArgumentError(f"kv_len is {count}; a count of keys cannot be negative")
         if count > capacity:
-            raise ValueError(f"kv_len is {count}, beyond the cache, which holds {capacity} keys")
+            raise ArgumentError(f"kv_len is {count}, beyond the cache, which holds {capacity} keys")
     return counts
 
 
 def window_sides(value: Any) -> Window:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"window must be a pair (left, right), not {value!r}")
+        raise ArgumentTypeError(f"window must be a pair (left, right), not {value!r}")
     left, right = (None if side is None else integer("a side of window", side) for side in value)
     if (left or 0) < 0 or (right or 0) < 0:
-        raise ValueError(f"window is {value}; a side cannot be negative, and None leaves it open")
+        raise ArgumentError(
+            f"window is {value}; a side cannot be negative, and None leaves it open"
+        )
     return left, right
 
 
 def page_indices(value: Any, batch: int) -> Array:
     table = np.asarray(value)
     if table.dtype.kind not in "iu" and table.size:
-        raise TypeError(f"page_table has dtype {table.dtype}; it must hold integers")
+        raise ArgumentTypeError(f"page_table has dtype {table.dtype}; it must hold integers")
     if table.ndim != 2 or len(table) != batch:
-        raise ValueError(f"page_table has shape {table.shape}; it must be ({batch}, pages)")
+        raise ArgumentError(f"page_table has shape {table.shape}; it must be ({batch}, pages)")
     require_memory("page_table", table.shape, 8)
     return np.array(table, np.int64, order="C")  # a copy, so that it cannot change once checked
 
 
 def pages_in_pool(table: Array, kv_len: tuple[int, ...] | None, pool: Array) -> None:
     if kv_len is None:
-        raise ValueError("page_table needs kv_len, the count of valid keys in each batch")
+        raise ArgumentError("page_table needs kv_len, the count of valid keys in each batch")
     all_pages, _, page_size, _ = pool.shape
     outside = table.view(np.uint64) >= all_pages  # unsigned, so that negative is outside too
     if np.count_nonzero(outside):
         outside &= np.arange(table.shape[1]) * page_size < np.array(kv_len)[:, None]
         for batch, page in np.argwhere(outside):
-            raise ValueError(
+            raise ArgumentError(
                 f"page_table[{batch}, {page}] is {table[batch, page]}, "
                 f"but k and v hold {all_pages} pages"
             )
@@ -143,7 +150,7 @@ def _broadcast(name: str, array: Array, shape: tuple[int, ...], axes: str) -> Ar
     try:
         return np.broadcast_to(array, shape)
     except ValueError:
-        raise ValueError(
+        raise ArgumentError(
             f"{name} has shape {array.shape}, which does not broadcast to ({axes}) = {shape}"
         ) from None
 
@@ -151,7 +158,7 @@ def _broadcast(name: str, array: Array, shape: tuple[int, ...], axes: str) -> Ar
 def mask_view(value: Any, shape: tuple[int, ...]) -> Array:
     array = np.asarray(value)
     if array.dtype != np.bool_:
-        raise TypeError(
+        raise ArgumentTypeError(
             f"mask has dtype {array.dtype}; it must be boolean, with True for a key that is kept. "
             "Pass an additive mask as `bias`"
         )
@@ -160,7 +167,9 @@ def mask_view(value: Any, shape: tuple[int, ...]) -> Array:
 
 def bias_view(value: Any, shape: tuple[int, ...]) -> Array:
     if np.asarray(value).dtype == np.bool_:
-        raise TypeError("bias is boolean; it is added to the scores, so pass booleans as `mask`")
+        raise ArgumentTypeError(
+            "bias is boolean; it is added to the scores, so pass booleans as `mask`"
+        )
     return _broadcast("bias", float_array("bias", value), shape, "batch, heads, queries, keys")
 
 
@@ -172,9 +181,9 @@ def _real_array(name: str, value: Any) -> Array:
 def sink_logits(value: Any, heads: int) -> Array:
     sinks = _real_array("sinks", value)
     if sinks.shape != (heads,):
-        raise ValueError(f"sinks has shape {sinks.shape}; it needs one logit a head: ({heads},)")
+        raise ArgumentError(f"sinks has shape {sinks.shape}; it needs one logit a head: ({heads},)")
     if not (sinks < np.inf).all():
-        raise ValueError("sinks holds NaN or +inf; each must be finite, or -inf for no sink")
+        raise ArgumentError("sinks holds NaN or +inf; each must be finite, or -inf for no sink")
     return sinks
 
 
@@ -183,7 +192,7 @@ def descale_view(name: str, value: Any, batch: int, heads: int) -> Array | None:
         return None
     descale = _real_array(name, value)
     if descale.ndim not in (0, 2):  # one axis could mean batches or heads
-        raise ValueError(f"{name} has shape {descale.shape}; give a scalar or (batch, heads)")
+        raise ArgumentError(f"{name} has shape {descale.shape}; give a scalar or (batch, heads)")
     if not np.isfinite(descale).all():
-        raise ValueError(f"{name} holds NaN or infinity; it must be finite")
+        raise ArgumentError(f"{name} holds NaN or infinity; it must be finite")
     return _broadcast(name, descale, (batch, heads), "batch, heads")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.lanes.instructions import INSTRUCTIONS
 
 
@@ -20,11 +21,13 @@ class Product:
     def __post_init__(self) -> None:
         if self.instruction is not None and self.instruction not in INSTRUCTIONS:
             known = ", ".join(INSTRUCTIONS)
-            raise ValueError(f"there is no instruction {self.instruction!r}; choose from {known}")
+            raise ArgumentError(
+                f"there is no instruction {self.instruction!r}; choose from {known}"
+            )
         for name in "block_q", "block_kv":
             size = getattr(self, name)
             if size is not None and arguments.integer(name, size) < 1:
-                raise ValueError(f"{name} is {size}; it must be at least 1")
+                raise ArgumentError(f"{name} is {size}; it must be at least 1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +40,12 @@ class Config:
     def __post_init__(self) -> None:
         for name in "qk", "pv":
             if not isinstance(product := getattr(self, name), Product):
-                raise TypeError(f"config.{name} must be an attnladder.Product, not {product!r}")
+                raise ArgumentTypeError(
+                    f"config.{name} must be an attnladder.Product, not {product!r}"
+                )
         for name in "block_q", "block_kv":
             if len({getattr(self.qk, name), getattr(self.pv, name)} - {None}) > 1:
-                raise ValueError(f"qk and pv differ in {name}, but one's result feeds the other")
+                raise ArgumentError(f"qk and pv differ in {name}, but one's result feeds the other")
 
     @property
     def block_q(self) -> int | None:

@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from attnladder.reference.core.errors import ArgumentTypeError
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
@@ -59,7 +61,7 @@ def float_dtype(spelling: Any, argument: str = "dtype") -> DType:
     else:
         name = str(spelling).removeprefix("torch.")
     if name not in _BY_NAME:
-        raise TypeError(f"{argument} is {name}; it must be one of {FORMAT_NAMES}")
+        raise ArgumentTypeError(f"{argument} is {name}; it must be one of {FORMAT_NAMES}")
     return _BY_NAME[name]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import F32, F64, FORMATS, FP8, Array, float_dtype, short_name
 
 
@@ -18,11 +19,11 @@ def quantize(
     """`(stored, descale)`, such that `stored * descale` is near `x`."""
     dtype, x = float_dtype(dtype), arguments.float_array("x", x).astype(F64)
     if dtype not in FP8:
-        raise ValueError(
+        raise ArgumentError(
             f"dtype is {short_name(dtype)}; choose from {', '.join(map(short_name, FP8))}"
         )
     if per not in ("tensor", "head"):
-        raise ValueError(f"per is {per!r}; it must be 'tensor' or 'head'")
+        raise ArgumentError(f"per is {per!r}; it must be 'tensor' or 'head'")
     largest = FORMATS[dtype].largest
     if descale is None:
         size = np.where(np.isfinite(x), np.abs(x), 0)
@@ -35,7 +36,7 @@ def quantize(
         descale = np.where(peak > 0, np.clip(peak / largest, *limits), 1)
     descale = np.asarray(descale, F32)
     if not (descale > 0).all():
-        raise ValueError("descale must be positive")
+        raise ArgumentError("descale must be positive")
     # A plain cast does not saturate: it turns 500 into NaN in e4m3fn.
     scaled = (x / _beside(x, descale, layout)).clip(-largest, largest)
     return np.asarray(scaled).astype(dtype), descale
@@ -51,7 +52,7 @@ def hadamard_rotate(x: Any, *, seed: int = 0) -> Array:
     """Random signs, then a Hadamard transform of the last axis. f32, or f64 if `x` is."""
     x = arguments.float_array("x", x)
     if x.ndim == 0 or x.shape[-1] % 2:
-        raise ValueError(f"x has shape {x.shape}; its last axis must be of even size")
+        raise ArgumentError(f"x has shape {x.shape}; its last axis must be of even size")
     dim, working = x.shape[-1], F64 if x.dtype == F64 else F32
     rotated = x.astype(working) * np.random.default_rng(seed).choice([-1, 1], dim).astype(working)
     block = dim & -dim or 1  # the largest power of two that divides it: 96 is three blocks of 32

@@ -9,6 +9,12 @@ from attnladder.kv_cache import KVCache
 from attnladder.merging import merge
 from attnladder.program import Program, load, parse
 from attnladder.reference.core.config import Config, Product
+from attnladder.reference.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    AttnladderError,
+    RefusalError,
+)
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.ir.errors import IRError
 from attnladder.reference.oracle.case import Case
@@ -19,6 +25,9 @@ from attnladder.testing import assert_attention_close
 
 __all__ = [
     "MISTAKES",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "AttnladderError",
     "Case",
     "Config",
     "FP8Bytes",
@@ -28,6 +37,7 @@ __all__ = [
     "Precision",
     "Product",
     "Program",
+    "RefusalError",
     "Report",
     "adapters",
     "assert_attention_close",

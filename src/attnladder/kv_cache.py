@@ -11,6 +11,7 @@ import numpy as np
 from attnladder import foreign
 from attnladder.api import attention
 from attnladder.reference.core import arguments, fp8
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import F32, FP8, Array, float_dtype, short_name
 from attnladder.reference.core.memory import require_memory
 
@@ -54,7 +55,7 @@ class KVCache:
         sizes = {"heads": heads, "dim": dim, "v_dim": v_dim, "page_size": page_size}
         for name, size in (sizes | {"capacity": capacity}).items():
             if arguments.integer(name, size) < 1:
-                raise ValueError(f"{name} is {size}; it must be at least 1")
+                raise ArgumentError(f"{name} is {size}; it must be at least 1")
         self._dtype, self._page_size = float_dtype(dtype), page_size
         pages = self._pages_for(capacity)
         require_memory("the cache", (pages * page_size, heads, dim + v_dim), self._dtype.itemsize)
@@ -91,7 +92,7 @@ class KVCache:
         parent = self._request(request)
         length = parent.length if length is None else arguments.integer("length", length)
         if not 0 <= length <= parent.length:
-            raise ValueError(f"length is {length}, but the request holds {parent.length} tokens")
+            raise ArgumentError(f"length is {length}, but the request holds {parent.length} tokens")
         name = self.new()
         self._requests[name] = child = _Request(parent.pages[: self._pages_for(length)], length)
         self._holders.update(child.pages)
@@ -111,18 +112,18 @@ class KVCache:
         """Add tokens: k is (requests, heads, tokens, dim). On an error, nothing has changed."""
         batch = self._batch(requests)
         if len(set(map(id, batch))) < len(batch):
-            raise ValueError(f"{requests} names a request twice")
+            raise ArgumentError(f"{requests} names a request twice")
         k, v = (
             self._stored(name, array, len(batch), layout)
             for name, array in foreign.operands(k=k, v=v).items()
         )
         tokens = k.shape[2]
         if v.shape[2] != tokens:
-            raise ValueError(f"k holds {tokens} tokens but v holds {v.shape[2]}")
+            raise ArgumentError(f"k holds {tokens} tokens but v holds {v.shape[2]}")
         if not tokens:
             return
         if (needed := self._pages_needed(batch, tokens)) > len(self._free):
-            raise ValueError(
+            raise ArgumentError(
                 f"the cache is full: this needs {needed} more pages and {len(self._free)} are "
                 "free; free a request, or make the cache with a larger capacity"
             )
@@ -148,10 +149,12 @@ class KVCache:
         """
         batch = self._batch(requests)
         if np.shape(q)[:1] != (len(batch),):
-            raise ValueError(f"q must have a batch of {len(batch)}, one for each request")
+            raise ArgumentError(f"q must have a batch of {len(batch)}, one for each request")
         queries = np.shape(q)[1 if options.get("layout") == "bshd" else 2] if np.ndim(q) == 4 else 0
         if causal and "past_len" not in options and any(each.length < queries for each in batch):
-            raise ValueError(f"q has {queries} tokens, more than a request holds; `append` first")
+            raise ArgumentError(
+                f"q has {queries} tokens, more than a request holds; `append` first"
+            )
         table = np.zeros(
             (len(batch), max((len(each.pages) for each in batch), default=0)), np.int64
         )
@@ -173,17 +176,21 @@ class KVCache:
         if descale is None:
             return None
         if self._dtype not in FP8:
-            raise ValueError(f"{name} is for an FP8 cache, and this is {short_name(self._dtype)}")
+            raise ArgumentError(
+                f"{name} is for an FP8 cache, and this is {short_name(self._dtype)}"
+            )
         row = np.array(foreign.to_numpy(descale), F32, ndmin=2)
         if row.shape not in ((1, 1), (1, heads)) or not (np.isfinite(row) & (row > 0)).all():
-            raise ValueError(f"{name} must be one positive number, or {heads}: one for each head")
+            raise ArgumentError(
+                f"{name} must be one positive number, or {heads}: one for each head"
+            )
         return row
 
     def _stored(self, name: str, value: Any, batch: int, layout: str) -> Array:
         array = arguments.operand(name, value, layout)
         _, heads, _, dim = self._pools[name].shape
         if array.shape != (batch, heads, array.shape[2], dim):
-            raise ValueError(
+            raise ArgumentError(
                 f"{name} must have a batch of {batch}, one for each request, and {heads} heads of "
                 f"size {dim}; in layout {layout!r} its shape is {np.shape(value)}"
             )
@@ -191,14 +198,14 @@ class KVCache:
             with np.errstate(over="ignore"):
                 stored = array.astype(self._dtype, copy=False)
             if stored is not array and (np.isinf(stored) & np.isfinite(array)).any():
-                raise ValueError(f"{name} holds a value too large for {short_name(self._dtype)}")
+                raise ArgumentError(f"{name} holds a value too large for {short_name(self._dtype)}")
             return stored
         descale = self._descales[name]
         return fp8.quantize(array, self._dtype, descale=1 if descale is None else descale)[0]
 
     def _request(self, name: int) -> _Request:
         if arguments.integer("a request", name) not in self._requests:
-            raise ValueError(f"there is no request {name}; it was freed, or never made by `new`")
+            raise ArgumentError(f"there is no request {name}; it was freed, or never made by `new`")
         return self._requests[name]
 
     def _batch(self, requests: Any) -> list[_Request]:

@@ -8,6 +8,7 @@ import numpy as np
 from attnladder import foreign
 from attnladder.reference import merge as reference
 from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import F32, F64
 
 
@@ -24,21 +25,21 @@ def merge(parts: Iterable[tuple[Any, Any]], *, layout: str = "bhsd") -> tuple[An
     """
     parts = list(parts)
     if not parts or not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):
-        raise TypeError("merge takes a list of (out, lse) pairs, with at least one")
+        raise ArgumentTypeError("merge takes a list of (out, lse) pairs, with at least one")
     outs, lses = [], []
     for index, part in enumerate(parts):
         out, lse = foreign.operands(out=part[0], lse=part[1]).values()
         outs.append(arguments.operand(f"part {index}'s out", out, layout))
         lses.append(arguments.float_array(f"part {index}'s lse", lse))
         if outs[-1].shape != outs[0].shape:
-            raise ValueError(f"part {index}'s out has another shape than part 0's")
+            raise ArgumentError(f"part {index}'s out has another shape than part 0's")
         if lses[-1].shape != outs[0].shape[:3]:
-            raise ValueError(
+            raise ArgumentError(
                 f"part {index}'s lse has shape {lses[-1].shape}; with layout {layout!r} it must "
                 f"be (batch, heads, queries) = {outs[0].shape[:3]}"
             )
         if (lses[-1] == np.inf).any():
-            raise ValueError(
+            raise ArgumentError(
                 f"part {index}'s lse holds +inf, which FlashAttention-2 gives a row that saw no "
                 "key; replace it with -inf"
             )

@@ -10,6 +10,7 @@ from attnladder.optimized.cpu.tiled import cython_tiled
 from attnladder.optimized.gpu import dispatch as gpu
 from attnladder.optimized.gpu import plans
 from attnladder.reference.core.config import NO_SETTINGS
+from attnladder.reference.core.errors import ArgumentError, RefusalError
 from attnladder.reference.core.formats import E4M3FN, E4M3FNUZ, F64, DType
 from attnladder.reference.core.precision import Precision, working_precision
 from attnladder.reference.exact import exact
@@ -103,12 +104,12 @@ def choose(name: str, problem: Problem) -> Rung:
     elif not (reason := named(name).refusal(problem)):
         return RUNGS[name]
     able = ", ".join(each.name for each in _LADDER if not each.refusal(problem)) or "none"
-    raise ValueError(f"rung {name!r} cannot take this problem: {reason}. These can: {able}")
+    raise RefusalError(f"rung {name!r} cannot take this problem: {reason}. These can: {able}")
 
 
 def named(name: str) -> Rung:
     if name not in RUNGS:
-        raise ValueError(
+        raise ArgumentError(
             f"there is no rung {name!r} here; choose from auto, {', '.join(RUNGS)}, "
             "or, for a program, interpreter"
         )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from attnladder import foreign
+from attnladder.reference.core.errors import RefusalError
 from attnladder.reference.core.formats import FP8, Array, DType
 from attnladder.reference.oracle.contract import Contract
 from attnladder.reference.oracle.trial import Kernel
@@ -25,13 +26,13 @@ class Adapted:
         if past_len is not None:
             end = np.subtract(foreign.to_numpy(options.get("kv_len", k.shape[2])), q.shape[2])
             if np.any(foreign.to_numpy(past_len) != (end if self.alignment == "end" else 0)):
-                raise ValueError(f"{self.signature} cannot express past_len={past_len}")
+                raise RefusalError(f"{self.signature} cannot express past_len={past_len}")
         return self.call(q, k, v, **options)
 
     def fit(self, contract: Contract) -> Contract:
         """The contract, with the positions of the queries as the signature has them."""
         if beyond := contract.features - set(self.features):
-            raise ValueError(
+            raise RefusalError(
                 f"{self.signature} has no way to ask for {', '.join(sorted(beyond))}; "
                 f"its features are {', '.join(self.features)}"
             )
@@ -48,7 +49,7 @@ def given(**arguments: Any) -> dict[str, Any]:
 
 def refuse_dropout(dropout_p: float) -> None:
     if dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p}, and attnladder has no dropout; pass 0")
+        raise RefusalError(f"dropout_p is {dropout_p}, and attnladder has no dropout; pass 0")
 
 
 def same_dtype(q: Array) -> DType | None:

@@ -20,6 +20,7 @@ from attnladder.adapters.adapted import (
 )
 from attnladder.api import attention
 from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.oracle.trial import Kernel
 from attnladder.reference.problem import Problem
@@ -88,11 +89,13 @@ def flash_attn_with_kvcache(
         foreign.to_numpy, (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     )
     if (k is None) != (v is None) or (k is not None and kv_len is None):
-        raise ValueError("k and v come together, and with cache_seqlens, which says where they go")
+        raise ArgumentError(
+            "k and v come together, and with cache_seqlens, which says where they go"
+        )
     if (cos is None) != (sin is None) or (cos is not None and k is None):
-        raise ValueError("rotary_cos and rotary_sin come together, and only with k and v")
+        raise ArgumentError("rotary_cos and rotary_sin come together, and only with k and v")
     if rows is not None and table is not None:
-        raise ValueError("cache_batch_idx and block_table cannot be used together")
+        raise ArgumentError("cache_batch_idx and block_table cannot be used together")
 
     batch, queries = len(q), arguments.operand("q", inputs["q"], "bshd").shape[2]
     page_size = arguments.operand("k_cache", inputs["k"], "bshd").shape[2]
@@ -120,7 +123,7 @@ def flash_attn_with_kvcache(
         for name, new, cache in ("k", new_k, inputs["k"]), ("v", new_v, inputs["v"]):
             shape = (batch, k.shape[1], *cache.shape[2:])
             if new.shape != shape or new.dtype != cache.dtype:
-                raise ValueError(
+                raise ArgumentError(
                     f"{name} is {new.dtype} {new.shape}; it must be {cache.dtype} {shape}"
                 )
         positions = kv_len[:, None] + np.arange(k.shape[1])
@@ -153,7 +156,7 @@ def _attend(
 def _alibi(slopes: Array, problem: Problem) -> Array | None:
     """-slope * distance. It is constant along diagonals, so it is a view of one line a head."""
     if slopes.shape not in ((problem.heads,), (problem.batch, problem.heads)):
-        raise ValueError(
+        raise ArgumentError(
             f"alibi_slopes has shape {slopes.shape}; it must be (heads,) or (batch, heads)"
         )
     if not problem.queries:
@@ -166,11 +169,11 @@ def _alibi(slopes: Array, problem: Problem) -> Array | None:
 def _rotate(x: Array, cos: Array, sin: Array, positions: Array, interleaved: bool) -> Array:
     """The rotary embedding of (batch, length, heads, dim) at (batch, length) positions."""
     if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[3]:
-        raise ValueError(
+        raise ArgumentError(
             f"rotary_cos and rotary_sin must both be (positions, {x.shape[3] // 2} or fewer)"
         )
     if positions.max(initial=0) >= len(cos):
-        raise ValueError(
+        raise ArgumentError(
             f"rotary_cos has {len(cos)} positions, and {positions.max() + 1} are needed"
         )
     half = cos.shape[1]
@@ -190,7 +193,9 @@ def _append(caches: Any, entries: Any, positions: Array, table: Any) -> None:
     pages = batches + pages if table is None else np.asarray(table, np.int64)[batches, pages]
     for cache, new in zip(caches, entries, strict=True):
         if foreign.library_of(cache) == "jax":
-            raise TypeError("a JAX array cannot be updated in place: append k and v yourself")
+            raise ArgumentTypeError(
+                "a JAX array cannot be updated in place: append k and v yourself"
+            )
         cache[foreign.like(cache, pages), foreign.like(cache, slots)] = new
 
 

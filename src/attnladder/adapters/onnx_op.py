@@ -16,6 +16,7 @@ from attnladder.adapters.adapted import (
 )
 from attnladder.api import attention
 from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import Array
 from attnladder.reference.exact import SCORE_STAGES, score_matrix
 from attnladder.reference.oracle.trial import Kernel
@@ -54,17 +55,17 @@ def onnx_attention(
         Q=Q, K=K, V=V, attn_mask=attn_mask, past_key=past_key, past_value=past_value
     )
     if (past_key is None) != (past_value is None):
-        raise ValueError("past_key and past_value must be given together")
+        raise ArgumentError("past_key and past_value must be given together")
     if past_key is not None and nonpad_kv_seqlen is not None:
-        raise ValueError("nonpad_kv_seqlen cannot be used with past_key and past_value")
+        raise ArgumentError("nonpad_kv_seqlen cannot be used with past_key and past_value")
     if min(left_window_size, right_window_size) < -1:
-        raise ValueError("a window size must be -1, which leaves its side open, or more")
+        raise ArgumentError("a window size must be -1, which leaves its side open, or more")
     if softmax_precision not in (None, *_SOFTMAX_PRECISIONS):
-        raise ValueError(
+        raise ArgumentError(
             f"softmax_precision is {softmax_precision}, not one of {_SOFTMAX_PRECISIONS}"
         )
     if qk_matmul_output_mode not in (None, *range(len(SCORE_STAGES))):
-        raise ValueError(f"qk_matmul_output_mode is {qk_matmul_output_mode}; it must be 0 to 3")
+        raise ArgumentError(f"qk_matmul_output_mode is {qk_matmul_output_mode}; it must be 0 to 3")
 
     q = _split_heads("Q", inputs["Q"], "q_num_heads", q_num_heads)
     k, v = (_split_heads(name, inputs[name], "kv_num_heads", kv_num_heads) for name in "KV")
@@ -103,7 +104,7 @@ def _split_heads(name: str, value: Any, attribute: str, heads: int | None) -> Ar
         return arguments.operand(name, array, "bhsd")
     batch, length, hidden = array.shape
     if heads is None or heads < 1 or hidden % heads:
-        raise ValueError(
+        raise ArgumentError(
             f"{name} has 3 axes, so {attribute} must divide {hidden}, but it is {heads}"
         )
     return array.reshape(batch, length, heads, hidden // heads).swapaxes(1, 2)

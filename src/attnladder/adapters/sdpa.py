@@ -16,6 +16,7 @@ from attnladder.adapters.adapted import (
     same_dtype,
 )
 from attnladder.api import attention
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.trial import Kernel
 
@@ -39,7 +40,7 @@ def scaled_dot_product_attention(
     if biases is not None and isinstance(attn_mask, biases.CausalBias):
         # It is a tensor only in name: its memory is uninitialised.
         if is_causal:
-            raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+            raise ArgumentError("attn_mask is a CausalBias, so is_causal must be False")
         if attn_mask.variant == biases.CausalVariant.LOWER_RIGHT:
             past_len = attn_mask.seq_len_kv - attn_mask.seq_len_q
         attn_mask, is_causal = None, True
@@ -48,12 +49,12 @@ def scaled_dot_product_attention(
     ).values()
     q, k, v = np.asarray(q), np.asarray(k), np.asarray(v)
     if min(q.ndim, k.ndim, v.ndim) < 2:
-        raise ValueError("query, key and value each need at least the axes (length, dim)")
+        raise ArgumentError("query, key and value each need at least the axes (length, dim)")
     rank = max(q.ndim, k.ndim, v.ndim)
     q_heads, k_heads, v_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v))
     heads = max(k_heads, v_heads) if q_heads == 1 else q_heads
     if not enable_gqa and {k_heads, v_heads} - {1, heads}:
-        raise ValueError(
+        raise ArgumentError(
             f"query, key and value have {q_heads}, {k_heads} and {v_heads} heads; "
             "pass enable_gqa=True to group them"
         )
