@@ -1,5 +1,6 @@
 """Compiling the runtime and a kernel for the host. Builds are kept in the user's cache."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -8,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -55,68 +56,78 @@ def why_no_tracing() -> str | None:
     return "tracing memory needs Linux, and `nm` and `addr2line` from binutils"
 
 
-@cache
 def runtime_library() -> Path:
-    def build(target: Path) -> None:
-        # As one text, it compiles sooner and its files' calls to each other are inlined.
-        source = target.with_suffix(".cpp")
-        names = sorted(path.name for path in _HERE.glob("*.cpp"))
-        source.write_text("".join(f'#include "{name}"\n' for name in names), encoding="utf-8")
-        _compile(*_RUNTIME, "-shared", source, "-o", target)
-
-    return _cached("runtime", build)
+    # As one text, it compiles sooner and its files' calls to each other are inlined.
+    files = sorted(path for path in _HERE.iterdir() if path.suffix in (".h", ".cpp"))
+    text = "".join(f'#include "{path.name}"\n' for path in files if path.suffix == ".cpp")
+    return _library(text, _RUNTIME, [], inputs=[path.read_bytes() for path in files])
 
 
 def kernel_library(code: str, name: str, options: Sequence[str], *, traced: bool) -> Path:
     for pattern, replacement in _REWRITES.items():
         code = re.sub(pattern, replacement, code)
     text = f'#include "host.h"\n#line 1 "{KERNEL_FILE}"\n{code}\nEMU_EXPORT(&{name})\n'
-    # addr2line mistakes the file's name in DWARF 5.
-    flags = [
-        "-O1",
-        "-gdwarf-4",
-        "-g1",
-        "-Werror=return-type",
-        f"-DSHARED_SPACING={SHARED_SPACING if traced else 16}",
-        *options,
-    ]
+    flags = ["-O1", "-Werror=return-type", f"-DSHARED_SPACING={SHARED_SPACING if traced else 16}"]
+    flags += options
+    linking = [str(runtime_library())]
     if traced:
         flags += "-fsanitize=thread,bounds,integer-divide-by-zero", "-fstack-protector-strong"
         flags.append("-fstack-clash-protection")
-    linking = ["-Wl,-z,defs,--wrap=__stack_chk_fail,--wrap=__assert_fail"] if traced else []
+        linking.append("-Wl,-z,defs,--wrap=__stack_chk_fail,--wrap=__assert_fail")
+    debugging = "-gdwarf-4", "-g1"  # addr2line mistakes the file's name in DWARF 5
+    return _library(text, [*flags, *debugging], linking, inputs=[_preprocessed(text, flags)])
 
-    def build(target: Path) -> None:
-        source, compiled = target.with_suffix(".cpp"), target.with_suffix(".o")
+
+def _preprocessed(text: str, flags: Sequence[str]) -> bytes:
+    """`text` with every header in its place, so that an edit to a header makes a new build."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "source.cpp")
         source.write_text(text, encoding="utf-8")
-        _compile(*flags, "-c", source, "-o", compiled)
+        return _run_compiler(*flags, "-E", source).replace(os.fsencode(scratch), b"")
+
+
+def _library(text: str, flags: Sequence[str], linking: Sequence[str], inputs: list[bytes]) -> Path:
+    """The shared library of `text`, from the cache if it is there and whole.
+
+    `inputs` is whatever else the build depends on, such as the contents of its headers.
+    """
+    command = tuple(compiler())
+    key = repr((command, _version(command), _COMMON, flags, linking, text, inputs))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnladder"
+    library = folder / f"{_digest(key.encode())}.so"
+    # A crash or a full disk can cut a file short, and loading such a library is a bus error.
+    checksum = library.with_suffix(".sum")
+    with contextlib.suppress(FileNotFoundError):
+        if checksum.read_bytes() == _digest(library.read_bytes()).encode():
+            return library
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # others may be building it too
+        source, compiled, linked = (Path(scratch, f"source.{end}") for end in ("cpp", "o", "so"))
+        source.write_text(text, encoding="utf-8")
+        _run_compiler(*flags, "-c", source, "-o", compiled)
         # A step of its own, so that the sanitizers' libraries stay out and ours answers for them.
-        _compile("-shared", *linking, compiled, runtime_library(), "-o", target)
+        _run_compiler("-shared", compiled, *linking, "-o", linked)
+        draft = Path(scratch, checksum.name)
+        draft.write_text(_digest(linked.read_bytes()), encoding="ascii")
+        linked.replace(library)
+        draft.replace(checksum)
+    return library
 
-    return _cached(repr((text, flags, str(runtime_library()))), build)
 
-
-def _compile(*arguments: str | Path) -> None:
-    done = subprocess.run([*compiler(), *_COMMON, *arguments], capture_output=True, text=True)
-    if done.returncode:
-        raise CompileError(done.stderr.strip())
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 @cache
-def _toolchain() -> bytes:
-    """All that a build depends on, beyond the kernel's own text."""
+def _version(command: tuple[str, ...]) -> bytes:
     if reason := why_unavailable():
         raise ValueError(reason)
-    files = sorted(path for path in _HERE.iterdir() if path.suffix in (".h", ".cpp"))
-    version = subprocess.run([*compiler(), "-v"], capture_output=True).stderr
-    return b"".join([version, *(path.read_bytes() for path in files)])
+    return subprocess.run([*command, "-v"], capture_output=True).stderr
 
 
-def _cached(key: str, build: Callable[[Path], None]) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnladder"
-    library = folder / f"{hashlib.sha256(_toolchain() + key.encode()).hexdigest()[:32]}.so"
-    if not library.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # others may be building it too
-            build(Path(scratch, library.name))
-            Path(scratch, library.name).replace(library)
-    return library
+def _run_compiler(*arguments: str | Path) -> bytes:
+    done = subprocess.run([*compiler(), *_COMMON, *arguments], capture_output=True)
+    if done.returncode:
+        raise CompileError(done.stderr.decode(errors="replace").strip())
+    return done.stdout

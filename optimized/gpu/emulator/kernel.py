@@ -3,7 +3,6 @@
 import ctypes
 import math
 import operator
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,9 +19,6 @@ from attnladder.reference.core.formats import Array
 MAX_THREADS = 1024
 MAX_STATIC_SHARED = {32: 48 << 10, 64: 64 << 10}  # CUDA's and AMD's, by wave size
 MAX_DYNAMIC_SHARED = 227 << 10  # the most that any of our targets has
-_ONE_AT_A_TIME = (
-    threading.Lock()
-)  # the runtime has one set of fibers, and shared arrays are statics
 
 
 class KernelFault(RuntimeError):
@@ -101,7 +97,8 @@ class RawKernel:
             raise ValueError(f"block has {math.prod(block)} threads; the most is {MAX_THREADS}")
         if not 0 <= shared_mem <= MAX_DYNAMIC_SHARED:
             raise ValueError(f"shared_mem is {shared_mem}; the most is {MAX_DYNAMIC_SHARED} bytes")
-        binary = self._binary
+        with runtime.ONE_AT_A_TIME:  # a fork must not copy half a build either
+            binary = self._binary
         if len(args) != len(binary.parameters):
             raise TypeError(
                 f"{self.name} takes {len(binary.parameters)} arguments, not {len(args)}"
@@ -135,7 +132,7 @@ class RawKernel:
             ldmatrix=runtime.ldmatrix_positions().ctypes.data,
             region_count=len(regions),
         )
-        with _ONE_AT_A_TIME:
+        with runtime.ONE_AT_A_TIME:
             for index in range(math.prod(grid)):
                 if not runtime.library().emu_run(ctypes.byref(launch), index):
                     raise self._fault(launch, np.unravel_index(index, grid, order="F"))

@@ -1,6 +1,8 @@
 """The structs of runtime.h and host.h, as ctypes sees them."""
 
 import ctypes
+import os
+import threading
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
@@ -20,6 +22,15 @@ MEMORY_COUNTS = (
 COUNTS = (*MEMORY_COUNTS, "barriers", "shuffles", "bank_conflicts")
 # The FP8 products that NVIDIA sums at once, by an instruction's lanes: Ada's mma, Hopper's wgmma.
 _NARROW_TERMS = {32: 16, 128: 32}
+
+# The runtime has one set of fibers, and shared arrays are statics, so launches take turns. A fork
+# takes a turn too: its child would otherwise get half a launch, and a lock that nobody releases.
+ONE_AT_A_TIME = threading.RLock()
+os.register_at_fork(
+    before=ONE_AT_A_TIME.acquire,
+    after_in_parent=ONE_AT_A_TIME.release,
+    after_in_child=ONE_AT_A_TIME.release,
+)
 
 
 def _fields(type: Any, names: str) -> list[tuple[str, Any]]:

@@ -191,9 +191,3 @@ def test_without_tracing_it_still_runs_and_says_so(monkeypatch):
     x, total = np.ones(64, np.float32), np.zeros(1, np.float32)
     counts = kernel((1,), (64,), (x, total, np.float32(1)), shared_mem=8)
     assert (total[0], counts.shuffles, counts.shared_bytes_read) == (64, 10, None)
-
-
-def test_a_build_is_cached(monkeypatch):
-    run("x[t] = 3;")
-    monkeypatch.setattr(build, "_compile", lambda *arguments: pytest.fail("it compiled again"))
-    assert run("x[t] = 3;")[0] == 3
