@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from attnladder.plots.style import COLOURS, new_figure
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import F64, FP8, float_dtype, short_name
 
 
@@ -17,7 +18,7 @@ def number_lines(formats: Sequence[str] = tuple(map(short_name, FP8))) -> Figure
     for row, name in enumerate(formats):
         dtype = float_dtype(name)
         if dtype not in FP8:
-            raise ValueError(f"{name} is not an FP8 format")
+            raise ArgumentError(f"{name} is not an FP8 format")
         numbers = np.arange(1, 128, dtype=np.uint8).view(dtype).astype(F64)
         numbers = numbers[np.isfinite(numbers)]
         normal = numbers >= float(ml_dtypes.finfo(dtype).smallest_normal)  # type: ignore[no-untyped-call, unused-ignore]

@@ -10,6 +10,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 
 from attnladder.plots.style import COLOURS, MUTED, Picture
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.files import replacing
 from attnladder.reference.core.formats import Array
 from attnladder.reference.lanes.chaining import Chain
@@ -50,7 +51,7 @@ def chained(first: str, chains: Mapping[str, Chain]) -> Figure:
 
 def save(figure: Figure, path: Path) -> None:
     if path.suffix.lower() not in FILE_TYPES:
-        raise ValueError(f"cannot write {path}: the name must end in {', '.join(FILE_TYPES)}")
+        raise ArgumentError(f"cannot write {path}: the name must end in {', '.join(FILE_TYPES)}")
     with replacing(path, path.suffix) as draft:
         figure.savefig(draft, bbox_inches="tight")
 

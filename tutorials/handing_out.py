@@ -1,8 +1,11 @@
 """Writing the course into a student's folder, without touching anything that is there."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
+from attnladder.reference.core.errors import ArgumentError
+from attnladder.reference.core.files import replacing
 from attnladder.tutorials.assignments import files_to_hand_out
 from attnladder.tutorials.running import NOTEBOOKS
 
@@ -30,27 +33,16 @@ def hand_out(folder: Path) -> Outcome:
         try:
             each.mkdir(parents=True, exist_ok=True)
         except (FileExistsError, NotADirectoryError):
-            raise ValueError(f"cannot make the folder {each}: a file is in the way") from None
+            raise ArgumentError(f"cannot make the folder {each}: a file is in the way") from None
     outcome = Outcome([], [], [])
     for name, content in files.items():
         path = folder / name
-        if _create(path, content):
+        if not os.path.lexists(path):  # even a broken link is the student's
+            with replacing(path) as draft:
+                draft.write_bytes(content)
             outcome.written.append(name)
         elif path.is_file() and path.read_bytes() == content:
             outcome.unchanged.append(name)
         else:
             outcome.kept.append(name)
     return outcome
-
-
-def _create(path: Path, content: bytes) -> bool:
-    """False if the name is taken, even by a broken link."""
-    try:
-        with path.open("xb") as file:
-            file.write(content)
-    except FileExistsError:
-        return False
-    except OSError:
-        path.unlink(missing_ok=True)  # or half a file would pass for a student's work next time
-        raise
-    return True

@@ -17,6 +17,7 @@ from attnladder.optimized.gpu.call import FORMAT_CODES
 from attnladder.optimized.gpu.emulator.kernel import RawKernel
 from attnladder.optimized.gpu.emulator.tensor_map import encode_tensor_map
 from attnladder.optimized.gpu.nvidia_plans import WGMMA_OPTIONS
+from attnladder.reference.core.files import replacing
 from attnladder.reference.core.formats import (
     BF16,
     E4M3FN,
@@ -128,7 +129,8 @@ def compare(device: Device, save: Path | None = None) -> list[dict[str, Any]]:
         wide = {"a": a, "b": b, "c": c, "device": theirs, "emulator": ours}
         saved |= {f"{name}/wide/{key}": array for key, array in wide.items()}
     if save is not None:
-        np.savez_compressed(save, **{key: array.astype(F32) for key, array in saved.items()})
+        with replacing(save, ".npz") as draft:
+            np.savez_compressed(draft, **{key: array.astype(F32) for key, array in saved.items()})
     return records
 
 

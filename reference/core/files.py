@@ -1,17 +1,20 @@
-"""Reading and writing `.npz` files, without pickle and without ever leaving half a file."""
+"""Reading arrays without pickle, and writing any file without ever leaving half of it."""
 
 import os
+import shutil
+import sys
 import tempfile
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import F32, FORMATS, Array
 from attnladder.reference.core.memory import require_memory
 
@@ -38,7 +41,7 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
                 for entry in entries
             }
     except _DAMAGED as error:
-        raise ValueError(f"{path} cannot be read as an .npz of plain arrays: {error}") from None
+        raise ArgumentError(f"{path} cannot be read as an .npz of plain arrays: {error}") from None
 
 
 def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
@@ -52,14 +55,78 @@ def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> No
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], suffix: str) -> Iterator[Path]:
-    """A draft to write, which takes the place of `path` only once it is whole."""
-    target = Path(path).resolve()  # through a link, so that the link survives
+def replacing(path: str | os.PathLike[str], suffix: str = "") -> Iterator[Path]:
+    """A draft to write, which takes the place of `path` only once it is whole.
+
+    Every file that attnladder writes for a user goes through here. The old file's mode is kept, and
+    a link to it stays a link. A pipe, a device or `/dev/stdout` cannot be replaced, and is sent
+    the whole draft. `suffix` ends the draft's name, for writers that choose a format by it.
+    """
+    require_writable(path)
+    streams = is_stream(path)
+    target = Path(os.path.realpath(path))
+    try:
+        # Beside the target, since a rename is atomic only within one file system.
+        beside = None if streams else target.parent
+        with tempfile.TemporaryDirectory(dir=beside, prefix=".attnladder-") as folder:
+            draft = Path(folder, f"draft{suffix}")
+            yield draft
+            if streams:
+                _send(draft, path)
+            else:
+                _rename(draft, target)
+    except OSError as error:  # name the user's file, and not the draft
+        raise type(error)(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Raise if `replacing` is bound to fail. Call it before work that is long."""
+    if is_stream(path):
+        return
+    target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
-    if target.exists() and not target.is_file():
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".attnladder-") as folder:
-        draft = Path(folder, f"draft{suffix}")
-        yield draft
-        draft.replace(target)
+    if os.path.lexists(target) and not target.is_file():
+        raise ArgumentError(f"cannot write {path}: it is not a regular file")
+    for needed in target, target.parent:
+        if needed.exists() and not os.access(needed, os.W_OK):
+            raise PermissionError(f"cannot write {path}: {needed} is read-only")
+
+
+def is_stream(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a pipe, a terminal or the like, which takes bytes but holds none."""
+    return descriptor_of(path) is not None or Path(path).is_fifo() or Path(path).is_char_device()
+
+
+def descriptor_of(path: str | os.PathLike[str]) -> int | None:
+    """1 for `/dev/stdout`, 63 for `/dev/fd/63`, and None for a name that leads to no descriptor."""
+    step = Path(path)
+    while step.exists():  # which a loop of links does not
+        if step.name.isdecimal() and step.parent.resolve() == Path("/dev/fd").resolve():
+            return int(step.name)
+        if not step.is_symlink():
+            break
+        step = step.parent / step.readlink()
+    return None
+
+
+def _send(draft: Path, path: str | os.PathLike[str]) -> None:
+    sys.stdout.flush()  # what was printed comes first
+    # Opening `/dev/stdout` by name would empty the file that the shell is appending to.
+    descriptor = descriptor_of(path)
+    destination = path if descriptor is None else os.dup(descriptor)
+    with open(destination, "wb") as stream, draft.open("rb") as content:
+        shutil.copyfileobj(content, stream)
+
+
+def _rename(draft: Path, target: Path) -> None:
+    with draft.open("rb") as content:
+        os.fsync(content.fileno())  # or a power cut could leave the new name on an empty file
+    if target.exists():
+        old = target.stat()
+        # Anyone in a group may keep the group, but only root may keep another's ownership.
+        with suppress(OSError):
+            os.chown(draft, -1, old.st_gid)
+            os.chown(draft, old.st_uid, -1)
+        shutil.copymode(target, draft)
+    draft.replace(target)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import BF16, FP8, Array, DType, float_dtype
 
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
@@ -31,7 +32,9 @@ class FP8Bytes:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", float_dtype(self.dtype))
         if self.dtype not in FP8 or not str(getattr(self.bytes, "dtype", "")).endswith("uint8"):
-            raise TypeError("FP8Bytes takes an array of uint8, and e4m3fn, e4m3fnuz or e5m2")
+            raise ArgumentTypeError(
+                "FP8Bytes takes an array of uint8, and e4m3fn, e4m3fnuz or e5m2"
+            )
 
 
 def library_of(value: Any) -> str:
@@ -72,12 +75,12 @@ def refuse_gradients(**values: Any) -> None:
     for name, value in values.items():
         library = library_of(value)
         if library == "torch" and value.requires_grad and sys.modules["torch"].is_grad_enabled():
-            raise ValueError(
+            raise ArgumentError(
                 f"{name} requires grad, and attnladder computes no gradients; "
                 "detach it, or call under torch.no_grad()"
             )
         if library == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
-            raise TypeError(
+            raise ArgumentTypeError(
                 f"{name} is being traced by jax.jit, grad or vmap, and attnladder needs its "
                 "values; it computes no gradients"
             )
@@ -104,11 +107,13 @@ def converter(arrays: str) -> Callable[[Array], Any]:
     """From NumPy to the library that `check`'s `arrays` names."""
     library, _, device = str(arrays).partition(":")
     if library not in ("numpy", *_ARRAY_TYPES) or (device and library != "torch"):
-        raise ValueError(f"arrays is {arrays!r}; choose from numpy, torch, torch:DEVICE, jax, cupy")
+        raise ArgumentError(
+            f"arrays is {arrays!r}; choose from numpy, torch, torch:DEVICE, jax, cupy"
+        )
     try:
         module = importlib.import_module("jax.numpy" if library == "jax" else library)
     except ImportError as error:
-        raise ValueError(
+        raise ArgumentError(
             f"arrays is {arrays!r}, but {library} cannot be imported: {error}"
         ) from None
     if library != "torch":
@@ -117,7 +122,9 @@ def converter(arrays: str) -> Callable[[Array], Any]:
     try:
         return partial(_to_torch, device=module.empty(0, device=device or "cpu").device)
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"arrays is {arrays!r}, but PyTorch refuses the device: {error}") from None
+        raise ArgumentError(
+            f"arrays is {arrays!r}, but PyTorch refuses the device: {error}"
+        ) from None
 
 
 def _to_torch(array: Array, device: Any) -> Any:

@@ -6,6 +6,7 @@ Run it as `python -m attnladder.tutorials.assignments.make_starters`.
 import re
 from pathlib import Path
 
+from attnladder.reference.core.files import replacing
 from attnladder.tutorials.assignments import FOLDER
 
 _SOLVED = re.compile(r"(?ms)^( *)(?:#|//) solution begins\n.*?(?:#|//) solution ends\n")
@@ -27,4 +28,5 @@ def starter(solution: Path) -> str:
 
 if __name__ == "__main__":
     for path in FOLDER.glob("solutions/*.*"):
-        (FOLDER / "starters" / path.name).write_text(starter(path), "utf-8")
+        with replacing(FOLDER / "starters" / path.name) as draft:
+            draft.write_text(starter(path), "utf-8")

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from attnladder.reference.core.errors import ArgumentError
+
 LARGEST_FILE = 1 << 20
 DEEPEST = 8  # folders and zips within each other
 _NOT_WORK = ("__MACOSX", "__pycache__", "site-packages", "Thumbs.db", "desktop.ini")
@@ -99,7 +101,7 @@ def each_submission(path: Path, wanted: Sequence[str]) -> list[Submission]:
     """The submissions in a folder or a zip: each a folder, a zip, or one owner's loose files."""
     entries = _entries(path)
     if entries is None:
-        raise ValueError(f"{path} is not a folder or a zip of submissions")
+        raise ArgumentError(f"{path} is not a folder or a zip of submissions")
     inner = _entries(entries[0]) if len(entries) == 1 else None
     if inner and len(inner) > 1 and not any(entry.name in wanted for entry in inner):
         entries = inner  # the whole class is wrapped in one folder

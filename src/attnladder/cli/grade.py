@@ -10,6 +10,8 @@ from typing import Annotated
 import typer
 
 from attnladder.cli.common import AsJson, print_json
+from attnladder.reference.core.errors import ArgumentError
+from attnladder.reference.core.files import descriptor_of, is_stream, replacing, require_writable
 from attnladder.tutorials.assignments.rubrics import ASSIGNMENTS
 from attnladder.tutorials.grader import results
 from attnladder.tutorials.grader.rubric import Assignment
@@ -60,48 +62,55 @@ def grade(
     The exit status is 0 for full marks, 1 for less, and 2 if something could not be graded.
     """
     if importlib.util.find_spec("psutil") is None:
-        raise ValueError("grading needs psutil: pip install 'attnladder[course]'")
+        raise ArgumentError("grading needs psutil: pip install 'attnladder[course]'")
     if not path.exists():
-        raise ValueError(f"there is no file or folder {path}")
+        raise ArgumentError(f"there is no file or folder {path}")
     if gradescope and (each or not assignment):
-        raise ValueError("--gradescope is for one submission, and needs --assignment")
+        raise ArgumentError("--gradescope is for one submission, and needs --assignment")
     _check_target("--csv", csv, ".csv")
     _check_target("--gradescope", gradescope, ".json")
 
     submissions = each_submission(path, _FILES) if each else [one_submission(path)]
     if not submissions:
-        raise ValueError(f"{path} holds no submissions")
+        raise ArgumentError(f"{path} holds no submissions")
     due = _named(assignment) if assignment else _submitted(submissions, path)
     if not each and not gradescope:
         _refuse_a_class(submissions[0], due)
 
+    # Standard output is kept clear for whatever a program is to read from it.
+    is_taken = as_json or any(descriptor_of(target) == 1 for target in (csv, gradescope) if target)
     graded = []
     for submission in submissions:
         graded.append(result := _grade(submission, due, seed, Allowance(timeout, memory)))
         if each or not as_json:
             text = results.as_line(result) if each else results.as_text(result)
-            print(text, file=sys.stderr if as_json else sys.stdout, flush=True)
+            print(text, file=sys.stderr if is_taken else sys.stdout, flush=True)
     if as_json:
         print_json(results.as_json(graded))
     if csv:
-        csv.write_bytes(results.as_csv(graded))
+        with replacing(csv) as draft:
+            draft.write_bytes(results.as_csv(graded))
 
     parts = [part for result in graded for part in result.parts]
     if reasons := dict.fromkeys(part.feedback for part in parts if part.score is None):
         unwritten = f"; {gradescope} was not written" if gradescope else ""
-        raise ValueError(f"some parts were {'; '.join(reasons)}{unwritten}")
+        raise ArgumentError(f"some parts were {'; '.join(reasons)}{unwritten}")
     if gradescope:
-        gradescope.write_text(json.dumps(results.as_gradescope(graded[0]), indent=2))
+        with replacing(gradescope) as draft:
+            draft.write_text(json.dumps(results.as_gradescope(graded[0]), indent=2), "utf-8")
     if not all(part.score for part in parts):
         raise typer.Exit(1)
 
 
 def _check_target(option: str, target: Path | None, suffix: str) -> None:
     """Before the grading, which may be long. The suffix guards against overwriting a submission."""
-    if target and (target.suffix.lower() != suffix or target.is_dir()):
-        raise ValueError(f"{option} is {target}; it must be a {suffix} file")
-    if target and not target.parent.is_dir():
-        raise ValueError(f"{option} is {target}, but there is no folder {target.parent}")
+    if target is None or is_stream(target):
+        return
+    if target.suffix.lower() != suffix or target.is_dir():
+        raise ArgumentError(f"{option} is {target}; it must be a {suffix} file")
+    if not target.parent.is_dir():
+        raise ArgumentError(f"{option} is {target}, but there is no folder {target.parent}")
+    require_writable(target)
 
 
 def _named(groups: Sequence[str]) -> list[Assignment]:
@@ -109,7 +118,7 @@ def _named(groups: Sequence[str]) -> list[Assignment]:
     for name in names:
         if name not in ASSIGNMENTS:
             choices = ", ".join(ASSIGNMENTS)
-            raise ValueError(f"there is no assignment {name!r}; choose from {choices}")
+            raise ArgumentError(f"there is no assignment {name!r}; choose from {choices}")
     return [assignment for name, assignment in ASSIGNMENTS.items() if name in names]
 
 
@@ -117,7 +126,7 @@ def _submitted(submissions: Sequence[Submission], path: Path) -> list[Assignment
     files = [file for submission in submissions for file in submission.files]
     due = [a for a in ASSIGNMENTS.values() if any(file.is_named_for(a.file) for file in files)]
     if not due:
-        raise ValueError(
+        raise ArgumentError(
             f"{path} has none of {', '.join(_FILES)}. Notebooks and handouts are not graded. "
             "If the work is in a file of another name, say what it is with --assignment"
         )
@@ -129,7 +138,7 @@ def _refuse_a_class(submission: Submission, due: Sequence[Assignment]) -> None:
         try:
             submission.find(assignment.file, _FILES)
         except SeveralFiles as several:
-            raise ValueError(f"{several}. Name one, or for a whole class add --each") from None
+            raise ArgumentError(f"{several}. Name one, or for a whole class add --each") from None
         except NoFile:
             continue
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from attnladder.cli import common
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import Array
 from attnladder.reference.lanes.chaining import Chain, chain
 from attnladder.reference.lanes.display import AXES
@@ -44,13 +45,15 @@ def layout(
     selects = operand is not None or lane is not None
     if name is None:
         if chained or selects or plot is not None:
-            raise ValueError("name an instruction; `attnladder layout` lists them")
+            raise ArgumentError("name an instruction; `attnladder layout` lists them")
         _list_instructions(as_json)
         return
     if plot is not None and find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install 'attnladder[plots]'")
+        raise ArgumentError("--plot needs matplotlib: pip install 'attnladder[plots]'")
     if chained and selects:
-        raise ValueError("--operand and --lane show one product; drop them, or --chain and --then")
+        raise ArgumentError(
+            "--operand and --lane show one product; drop them, or --chain and --then"
+        )
     if chained:
         _show_chains(_named(name), _named(name if then is None else then), plot, as_json)
     else:
@@ -63,7 +66,7 @@ def _named(name: str) -> Instruction:
     if len({each.replace("BF16", "F16") for each in matches}) == 1:
         return INSTRUCTIONS[matches[0]]
     problem = "fits several instructions" if matches else "is no instruction"
-    raise ValueError(f"{name!r} {problem}; choose from {', '.join(matches or INSTRUCTIONS)}")
+    raise ArgumentError(f"{name!r} {problem}; choose from {', '.join(matches or INSTRUCTIONS)}")
 
 
 def _list_instructions(as_json: bool) -> None:
@@ -85,7 +88,7 @@ def _show_operands(
     operands = _operands(instruction, only)
     if lane is not None and not 0 <= lane < instruction.d.lanes:
         last = instruction.d.lanes - 1
-        raise ValueError(f"--lane is {lane}, but {instruction.name} has lanes 0 to {last}")
+        raise ArgumentError(f"--lane is {lane}, but {instruction.name} has lanes 0 to {last}")
     if plot is not None:
         from attnladder.plots import lanes
 
@@ -112,9 +115,9 @@ def _operands(instruction: Instruction, only: str | None) -> dict[str, Layout]:
         return in_lanes
     key = "D" if only.upper() == "C" else only.upper()
     if key not in AXES:
-        raise ValueError(f"--operand is {only!r}; choose A, B or D")
+        raise ArgumentError(f"--operand is {only!r}; choose A, B or D")
     if key not in in_lanes:
-        raise ValueError(f"no lane holds {key}: {instruction.name} reads it from shared memory")
+        raise ArgumentError(f"no lane holds {key}: {instruction.name} reads it from shared memory")
     return {key: in_lanes[key]}
 
 

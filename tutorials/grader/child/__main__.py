@@ -135,7 +135,8 @@ def main() -> None:
     os.chdir(file.parent)
     sys.path[0] = str(file.parent)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (LARGEST_FILE, LARGEST_FILE))
+    if not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[1] < LARGEST_FILE:  # or it is lower yet
+        resource.setrlimit(resource.RLIMIT_FSIZE, (LARGEST_FILE, LARGEST_FILE))
     requests: dict[str, Any] = {each.__name__: each for each in (start, build, load, call, launch)}
     stream = connection.makefile("rb")
     while True:
