@@ -10,8 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnladder.reference.core.formats import F64, Array, DType
+from attnladder.reference.core.errors import RefusalError
+from attnladder.reference.core.formats import F64, FORMATS, Array, DType
 from attnladder.reference.core.memory import require_memory
+from attnladder.reference.core.precision import Precision
+from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
 from attnladder.reference.core.scores import cap, finite_or_zero, logits
 from attnladder.reference.problem import Problem, Result
 
@@ -45,7 +48,7 @@ class Block:
 
 
 def exact(problem: Problem) -> Result:
-    dtype = F64 if problem.requested_dtype is None else problem.requested_dtype
+    dtype = _out_dtype(problem)
     out_shape = (problem.batch, problem.heads, problem.queries, problem.v_dim)
     require_memory("the output", out_shape, dtype.itemsize)
     result = problem.empty_result(dtype)
@@ -75,16 +78,18 @@ def score_matrix(problem: Problem, stage: str, dtype: DType) -> Array:
 
 
 def blocks(problem: Problem) -> Iterator[Block]:
+    """The whole result, a block at a time."""
+    if reason := RUNG.option_refusal(problem):  # the oracle comes here without choosing a rung
+        raise RefusalError(f"the float64 reference cannot take this problem: {reason}")
     for batch, band in enumerate(problem.bands):
-        used = band.keys_for(range(problem.queries))
+        used = band.keys_for(range(band.q_len))
         block_q = max(LEAST_ROWS, SCORES_PER_BLOCK // max(len(used), 1))
         working_columns = 2 * (problem.dim + problem.v_dim) + 4 * LEAST_ROWS
         require_memory("one head in float64", (len(used), working_columns), F64.itemsize)
         for head in range(problem.heads):
             k, v = (stored.astype(F64) for stored in problem.keys_and_values(batch, head, used))
             v *= problem.value_scale(batch, head)
-            for first in range(0, problem.queries, block_q):
-                rows = range(first, min(first + block_q, problem.queries))
+            for rows in band.query_blocks(block_q):
                 keys = band.keys_for(rows) or used[:0]
                 seen = slice(keys.start - used.start, keys.stop - used.start)
                 yield _attend(problem, batch, head, rows, keys, k[seen], v[seen])
@@ -93,7 +98,7 @@ def blocks(problem: Problem) -> Iterator[Block]:
 def _attend(
     problem: Problem, batch: int, head: int, rows: range, keys: range, k: Array, v: Array
 ) -> Block:
-    index = batch, head, slice(rows.start, rows.stop)
+    index = batch, head, problem.bands[batch].q_rows(rows)
     q = problem.q[index].astype(F64)
     scale = problem.score_scale(batch, head)
     sink = -np.inf if problem.sinks is None else float(problem.sinks[head])
@@ -118,3 +123,22 @@ def _weighted_sum(probs: Array, v: Array, masked: Array) -> Array:
         return out
     sees_poison = (masked != -np.inf).astype(F64) @ ~finite > 0
     return np.where(sees_poison, out, probs @ np.where(finite, v, 0))
+
+
+def _out_dtype(problem: Problem) -> DType:
+    return F64 if problem.requested_dtype is None else problem.requested_dtype
+
+
+def _precision(problem: Problem) -> Precision:
+    return Precision(accumulator=F64, probs=F64, output=_out_dtype(problem)).resolve(problem)
+
+
+RUNG = Rung(
+    name="exact",
+    adds="the formula, in float64",
+    below=None,
+    run=exact,
+    options=USUAL_OPTIONS,
+    formats=frozenset(FORMATS),  # NumPy converts any of them
+    precision=_precision,
+)

@@ -8,8 +8,9 @@ weighted by V. When a tile raises the max, one factor corrects both sums.
 import numpy as np
 
 from attnladder.reference.core.errors import RefusalError
-from attnladder.reference.core.formats import F32, F64, Array, round_to
+from attnladder.reference.core.formats import F32, F64, FORMATS, Array, round_to
 from attnladder.reference.core.precision import Precision, working_precision
+from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
 from attnladder.reference.core.scores import finite_or_zero, logits
 from attnladder.reference.problem import Problem, Result
 
@@ -24,10 +25,10 @@ def online(
     result = problem.empty_result(problem.out_dtype)
     with np.errstate(all="ignore"):  # NaN and overflow belong in the result, not in warnings
         for batch, head in np.ndindex(problem.batch, problem.heads):
-            for first in range(0, problem.queries, block_q):
-                rows = range(first, min(first + block_q, problem.queries))
+            band = problem.bands[batch]
+            for rows in band.query_blocks(block_q):
                 out, lse, row_max = _attend(problem, precision, batch, head, rows, block_kv)
-                index = batch, head, slice(rows.start, rows.stop)
+                index = batch, head, band.q_rows(rows)
                 result.out[index] = round_to(out, precision.output)
                 result.lse[index], result.row_max[index] = lse[:, 0], row_max[:, 0]
     return result
@@ -38,7 +39,8 @@ def _attend(
 ) -> tuple[Array, Array, Array]:
     working = F64 if precision.accumulator == F64 else F32
     probs_scale = precision.probs_scale or 1.0
-    q = problem.q[batch, head, rows.start : rows.stop].astype(working)
+    band = problem.bands[batch]
+    q = problem.q[batch, head, band.q_rows(rows)].astype(working)
     scale = problem.score_scale(batch, head)
     if precision.query is not None:
         q, scale = round_to(q * scale, precision.query), 1.0
@@ -49,7 +51,7 @@ def _attend(
     row_sum = np.full((len(rows), 1), sink > -np.inf, working)
     acc = np.zeros((len(rows), problem.v_dim), working)
 
-    seen = problem.bands[batch].keys_for(rows)  # tiles outside this range are never read
+    seen = band.keys_for(rows)  # tiles outside this range are never read
     for first in seen[::block_kv]:
         keys = range(first, min(first + block_kv, seen.stop))
         k, v = (tile.astype(working) for tile in problem.keys_and_values(batch, head, keys))
@@ -72,3 +74,23 @@ def _attend(
 
     out = np.where(row_sum == 0, 0, acc / row_sum * problem.value_scale(batch, head))
     return out, row_max + np.log(row_sum), row_max
+
+
+def _run_with_configured_tiles(problem: Problem) -> Result:
+    sizes = {"block_q": problem.config.block_q, "block_kv": problem.config.block_kv}
+    return online(problem, None, **{name: size for name, size in sizes.items() if size})
+
+
+def _limits(problem: Problem) -> str | None:
+    return "it uses no matrix instruction" if problem.config.names_instruction else None
+
+
+RUNG = Rung(
+    name="online",
+    adds="tiles and the online softmax",
+    below="exact",
+    run=_run_with_configured_tiles,
+    options=USUAL_OPTIONS,
+    formats=frozenset(FORMATS),  # NumPy converts any of them
+    limits=_limits,
+)

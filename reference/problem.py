@@ -6,38 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnladder.reference.core import arguments
-from attnladder.reference.core.config import NO_SETTINGS, Config
-from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.core.formats import F16, F32, F64, Array, DType, float_dtype
+from attnladder.reference.core.band import Band
+from attnladder.reference.core.errors import ArgumentError
+from attnladder.reference.core.formats import F16, F32, F64, Array, DType
 from attnladder.reference.core.memory import require_memory
+from attnladder.reference.core.options import OPTIONS, Options, Sizes
 
-
-class Band(NamedTuple):
-    """`kv_len`, `causal` and `window` for one batch, reduced to three integers.
-
-    Query `i` sees key `j` when `j < kv_len` and `lowest <= j - i <= highest`. Both diagonals lie
-    within [-M, N], so compiled code can add to them without overflow.
-    """
-
-    kv_len: int
-    lowest: int
-    highest: int
-
-    def keys_for(self, rows: range) -> range:
-        """The keys that at least one of these queries sees."""
-        start = max(0, rows.start + self.lowest)
-        stop = min(self.kv_len, rows.stop + self.highest)
-        return range(start, stop) if rows and start < stop else range(0)
-
-    def visible(self, rows: range, keys: range) -> Array:
-        """(rows, keys), True where the query sees the key."""
-        i = np.arange(rows.start, rows.stop)[:, None]
-        j = np.arange(keys.start, keys.stop)
-        return (j >= i + self.lowest) & (j <= np.minimum(i + self.highest, self.kv_len - 1))
-
-
-def _clamp(value: int, floor: int, ceiling: int) -> int:
-    return floor if value < floor else ceiling if value > ceiling else value
+__all__ = ["Band", "Problem", "Result"]
 
 
 class Result(NamedTuple):
@@ -48,42 +23,31 @@ class Result(NamedTuple):
     row_max: Array  # (B, H, M): the largest logit, the sink included; -inf for an empty row
 
 
-class Problem:
+class Problem(Options):
     """Q, K and V as (batch, heads, length, dim) views, and the options, checked once.
 
-    The arguments are those of `attnladder.attention`. A rung may rely on this:
+    The arguments are those of `attnladder.attention`. Each option in core/options.py becomes an
+    attribute of the same name. A rung may rely on this:
     - arrays are aligned, in native byte order and of a dtype in `FORMATS`, with any strides;
     - `mask` and `bias` are (B, H, M, N) views, and a descale is a (B, its heads) float64 view;
-    - `bands` has an entry for each batch, and no band reaches outside K or V;
+    - `bands` has an entry for each batch, and no band reaches outside Q, K or V;
     - with a `page_table`, K and V are (all pages, heads, page size, dim), and the table is
       contiguous int64 whose entries are in range as far as `kv_len` reaches.
     """
 
-    def __init__(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        *,
-        scale: Any = None,
-        causal: Any = False,
-        past_len: Any = None,
-        kv_len: Any = None,
-        window: Any = None,
-        mask: Any = None,
-        bias: Any = None,
-        softcap: Any = None,
-        sinks: Any = None,
-        q_descale: Any = None,
-        k_descale: Any = None,
-        v_descale: Any = None,
-        page_table: Any = None,
-        layout: str = "bhsd",
-        out_dtype: Any = None,
-        threads: Any = None,
-        config: Any = None,
-    ) -> None:
-        self.layout = layout
+    def __init__(self, q: Any, k: Any, v: Any, **options: Any) -> None:
+        self._take_operands(q, k, v, options.get("layout"), options.get("page_table"))
+        self._take_options(options)
+        self._choose_output()
+        if self.scale is None:
+            self.scale = 1 / math.sqrt(self.dim or 1)
+        if self.page_table is not None:
+            arguments.pages_in_pool(self.page_table, self.kv_len, self.k)
+        self.past_len = self._positions(self.past_len)
+        self.bands = self._bands()
+
+    def _take_operands(self, q: Any, k: Any, v: Any, layout: Any, page_table: Any) -> None:
+        layout = "bhsd" if layout is None else layout
         self.q = arguments.operand("q", q, layout)
         self.k = arguments.operand("k", k, layout)
         self.v = arguments.operand("v", v, layout)
@@ -95,62 +59,41 @@ class Problem:
         self.keys: int = self.k.shape[2]
         self.dim: int = dim
         self.v_dim: int = self.v.shape[3]
-        self.page_table = None if page_table is None else arguments.page_indices(page_table, batch)
-        if self.page_table is not None:
-            self.keys *= self.page_table.shape[1]
+        if page_table is not None:
+            self.keys *= arguments.page_indices(page_table, batch).shape[1]
 
-        self.requested_dtype = None if out_dtype is None else float_dtype(out_dtype, "out_dtype")
-        if self.requested_dtype is not None:
-            self.out_dtype: DType = self.requested_dtype
-        else:
+    def _take_options(self, given: dict[str, Any]) -> None:
+        k_heads, v_heads = self.k.shape[1], self.v.shape[1]
+        sizes = Sizes(self.batch, self.heads, self.queries, self.keys, k_heads, v_heads)
+        self.options_in_use: set[str] = set()  # a rung must implement all of these, or refuse
+        for name, value in given.items():
+            option = OPTIONS.get(name)
+            if option is None:
+                raise arguments.unknown_option(name, OPTIONS)
+            checked = None if value is None else option.check(value, sizes)
+            if checked is not None:
+                setattr(self, name, checked)
+                if not option.for_every_rung:
+                    self.options_in_use.add(name)
+
+    def _choose_output(self) -> None:
+        self.requested_dtype: DType | None = self.out_dtype
+        if self.requested_dtype is None:
             self.out_dtype = F16 if self.q.itemsize == 1 else self.q.dtype  # FP8 gives f16
         out_bytes = self.out_dtype.itemsize
         self.needs_float64 = 8 in (self.q.itemsize, self.k.itemsize, self.v.itemsize, out_bytes)
         # The 16 bytes are each row's lse and max. A batch costs its band even when it is empty.
         row_bytes = self.v_dim * out_bytes + 16
-        require_memory("the output", (batch, heads or 1, queries or 1), row_bytes)
+        require_memory("the output", (self.batch, self.heads or 1, self.queries or 1), row_bytes)
 
-        self.scale = 1 / math.sqrt(dim or 1)
-        if scale is not None:
-            self.scale = arguments.finite_number("scale", scale)
-        self.softcap = 0.0 if softcap is None else arguments.finite_number("softcap", softcap)
-        if self.softcap < 0:
-            raise ArgumentError(f"softcap is {softcap}; it must be positive, or 0 or None for off")
-
-        self.causal = arguments.flag("causal", causal)
-        self.window = None if window is None else arguments.window_sides(window)
-        self.kv_len = None if kv_len is None else arguments.key_counts(kv_len, batch, self.keys)
-        if self.page_table is not None:
-            arguments.pages_in_pool(self.page_table, self.kv_len, self.k)
-        self.past_len = self._positions(past_len)
-        self.bands = self._bands()
-
-        scores_shape = (batch, heads, queries, self.keys)
-        self.mask = None if mask is None else arguments.mask_view(mask, scores_shape)
-        self.bias = None if bias is None else arguments.bias_view(bias, scores_shape)
-        self.sinks = None if sinks is None else arguments.sink_logits(sinks, heads)
-        self.q_descale = self.k_descale = self.v_descale = None
-        if not q_descale is k_descale is v_descale is None:
-            self.q_descale = arguments.descale_view("q_descale", q_descale, batch, heads)
-            self.k_descale = arguments.descale_view("k_descale", k_descale, batch, self.k.shape[1])
-            self.v_descale = arguments.descale_view("v_descale", v_descale, batch, self.v.shape[1])
-
-        self.config: Config = NO_SETTINGS if config is None else config
-        if not isinstance(self.config, Config):
-            raise ArgumentTypeError(f"config must be an attnladder.Config, not {config!r}")
-        self.threads = None if threads is None else arguments.integer("threads", threads)
-        if self.threads is not None and self.threads < 1:
-            raise ArgumentError(f"threads is {threads}; it must be at least 1")
-
-    def _positions(self, past_len: Any) -> tuple[int, ...]:
-        if isinstance(past_len, str):
-            if past_len != "end":
-                raise ArgumentError(f"past_len is {past_len!r}; the only word it takes is 'end'")
+    def _positions(self, past_len: tuple[int, ...] | str | None) -> tuple[int, ...]:
+        """For each batch, where its first query stands among the keys."""
+        if isinstance(past_len, tuple):
+            return past_len
+        if past_len == "end":
             if self.kv_len is None:
                 return (self.keys - self.queries,) * self.batch
             return tuple(count - self.queries for count in self.kv_len)
-        if past_len is not None:
-            return arguments.per_batch("past_len", past_len, self.batch)
         if (self.causal or self.window) and (self.queries != self.keys or self.kv_len is not None):
             raise ArgumentError(
                 f"{'causal' if self.causal else 'window'} needs past_len here, because libraries "
@@ -162,20 +105,21 @@ class Problem:
 
     def _bands(self) -> list[Band]:
         left, right = self.window or (None, None)
-        if self.causal:
+        if self.causal:  # a window with nothing to the right
             right = 0
-        floor, ceiling = -self.queries, self.keys
+        floor, ceiling = -self.queries, self.keys  # diagonals out here hide no key
 
-        def band(count: int, past: int) -> Band:
-            lowest = floor if left is None else _clamp(past - left, floor, ceiling)
-            highest = ceiling if right is None else _clamp(past + right, floor, ceiling)
-            return Band(count, lowest, highest)
+        def band(kv_len: int, past_len: int) -> Band:
+            lowest = floor if left is None else _clamp(past_len - left, floor, ceiling)
+            highest = ceiling if right is None else _clamp(past_len + right, floor, ceiling)
+            return Band(kv_len, lowest, highest, self.queries)
 
         if self.kv_len is None and len(set(self.past_len)) == 1:  # one band serves every batch
             return [band(self.keys, self.past_len[0])] * self.batch
         return list(map(band, self.kv_len or (self.keys,) * self.batch, self.past_len))
 
     def k_head(self, head: int) -> int:
+        """The head of K that a query head reads. Neighbouring query heads share one."""
         return int(head // (self.heads // self.k.shape[1]))
 
     def v_head(self, head: int) -> int:
@@ -198,7 +142,8 @@ class Problem:
         """The stored rows of K and V that a query head reads."""
         k, v = self.k[:, self.k_head(head)], self.v[:, self.v_head(head)]
         if self.page_table is None:
-            return k[batch, keys.start : keys.stop], v[batch, keys.start : keys.stop]
+            rows = self.bands[batch].kv_rows(keys)
+            return k[batch, rows], v[batch, rows]
         pages, slots = np.divmod(np.arange(keys.start, keys.stop), k.shape[1])
         pages = self.page_table[batch, pages]
         return k[pages, slots], v[pages, slots]
@@ -212,3 +157,7 @@ class Problem:
             out = np.empty((self.batch, self.queries, self.heads, self.v_dim), dtype).swapaxes(1, 2)
         statistics = F64 if dtype.itemsize == 8 else F32
         return Result(out, np.empty(rows, statistics), np.empty(rows, statistics))
+
+
+def _clamp(value: int, floor: int, ceiling: int) -> int:
+    return floor if value < floor else ceiling if value > ceiling else value

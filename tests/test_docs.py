@@ -1,6 +1,7 @@
 """The examples in the docs run, their links lead somewhere, and their lists are whole."""
 
 import re
+import runpy
 
 import pytest
 
@@ -39,6 +40,14 @@ def test_pytorch_passes_in_the_adapters_example(capsys):
     peer("torch")
     run_examples("docs/adapters.md")
     assert capsys.readouterr().out.startswith("passed")
+
+
+def test_the_generated_parts_are_up_to_date():
+    update = runpy.run_path(str(ROOT / "docs/update.py"))
+    texts = {page.name: page.read_text() for page in update["PAGES"]}
+    assert "<!-- generated: options -->" in texts["reference.md"]
+    stale = [name for name, text in texts.items() if update["updated"](text) != text]
+    assert not stale, "run `python docs/update.py`"
 
 
 def prose(page):

@@ -13,6 +13,7 @@ from attnladder.optimized.cpu.call cimport Call, Span, address, keys_for, load_r
 import numpy as np
 
 from attnladder.reference.core.memory import require_memory
+from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
 
 cdef enum:
     KEYS_PER_SIGNAL_CHECK = 1 << 16
@@ -119,3 +120,13 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
     (<float*>address(&call.lse, batch, head, query))[0] = shift + logf(row_sum.total)
     (<float*>address(&call.row_max, batch, head, query))[0] = row_max
     return 0
+
+
+RUNG = Rung(
+    name="cython-scalar",
+    adds="compiled, one key at a time",
+    below="online",
+    run=cython_scalar,
+    options=USUAL_OPTIONS,
+    where=lambda: "CPU",
+)

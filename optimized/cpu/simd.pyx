@@ -17,6 +17,8 @@ from attnladder.optimized.cpu.plan cimport Task
 from attnladder.optimized.cpu.pool cimport Seat, keep_going, run_in_parallel, run_on_team
 from attnladder.optimized.cpu.workspace cimport Job, Scratch, round_up
 
+from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
+
 cdef enum:
     STREAMS = 4  # see list_rows
 
@@ -305,3 +307,13 @@ cdef inline void store_row(Job job, Py_ssize_t batch, Row row, float row_max, fl
                           address(&job.out, batch, row.head, row.query))
     (<float*>address(&job.lse, batch, row.head, row.query))[0] = row_max + logf(row_sum)
     (<float*>address(&job.row_max, batch, row.head, row.query))[0] = row_max
+
+
+RUNG = Rung(
+    name="cpu",
+    adds="SIMD microkernels and threads",
+    below="cython-tiled",
+    run=cpu,
+    options=USUAL_OPTIONS,
+    where=lambda: "CPU",
+)

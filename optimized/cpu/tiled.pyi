@@ -1,3 +1,6 @@
+from attnladder.reference.core.rung import Rung
 from attnladder.reference.problem import Problem, Result
+
+RUNG: Rung
 
 def cython_tiled(problem: Problem) -> Result: ...

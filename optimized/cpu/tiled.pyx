@@ -13,6 +13,7 @@ from attnladder.optimized.cpu.call cimport Call, Span, address, keys_for, load_r
 import numpy as np
 
 from attnladder.reference.core.memory import require_memory
+from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
 
 cdef enum:
     BLOCK_Q = 64
@@ -134,3 +135,13 @@ cdef void store_row(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
         out[d] = <float>(scratch.acc[i, d] * factor)
     (<float*>address(&call.lse, batch, head, query))[0] = row_max + logf(row_sum)
     (<float*>address(&call.row_max, batch, head, query))[0] = row_max
+
+
+RUNG = Rung(
+    name="cython-tiled",
+    adds="KV tiles that stay in cache",
+    below="cython-scalar",
+    run=cython_tiled,
+    options=USUAL_OPTIONS,
+    where=lambda: "CPU",
+)

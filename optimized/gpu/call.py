@@ -68,7 +68,8 @@ def tables(problem: Problem) -> dict[str, Array]:
             per_head[..., column] *= descale.repeat(problem.heads // descale.shape[1], 1)
     if problem.sinks is not None:
         per_head[..., 2] = problem.sinks
-    found = {"bands": np.array(problem.bands, np.int32), "per_head": per_head.astype(F32)}
+    bands = np.array([band[:3] for band in problem.bands], np.int32)
+    found = {"bands": bands, "per_head": per_head.astype(F32)}
     return found if problem.page_table is None else found | {"page_table": problem.page_table}
 
 

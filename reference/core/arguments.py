@@ -1,27 +1,61 @@
 """One check for each kind of argument."""
 
+import difflib
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.core.formats import F64, FORMAT_NAMES, FORMATS, Array
+from attnladder.reference.core.formats import F64, FORMAT_NAMES, FORMATS, Array, DType
 from attnladder.reference.core.memory import require_memory
 
 Window = tuple[int | None, int | None]
 
 
+def unknown_option(name: str, known: Iterable[str]) -> ArgumentTypeError:
+    close = difflib.get_close_matches(name, known, n=1)
+    advice = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
+    return ArgumentTypeError(f"unexpected keyword argument {name!r}; {advice}")
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`np.asarray`, except that it never drops the mask of a masked array."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise ArgumentTypeError(
+            f"{name} is a NumPy masked array with masked elements, which attention cannot skip one "
+            "by one. Hide keys with `mask` or `kv_len`, and pass a plain array, such as x.filled(0)"
+        )
+    try:
+        return np.asarray(value)
+    except ValueError as error:  # lists of unequal lengths
+        raise ArgumentError(f"{name} is not an array: {error}") from None
+
+
 def float_array(name: str, value: Any) -> Array:
     """An array in one of our formats, aligned and in native byte order for compiled code."""
-    array = np.asarray(value)
+    array = as_array(name, value)
     if array.dtype in FORMATS and array.flags.aligned:
         return array
     native = array.dtype.newbyteorder("=")
     if native not in FORMATS:
-        raise ArgumentTypeError(f"{name} has dtype {array.dtype}; it must be one of {FORMAT_NAMES}")
+        raise ArgumentTypeError(
+            f"{name} has dtype {array.dtype}; it must be one of {FORMAT_NAMES}"
+            + _raw_bits_advice(array.dtype)
+        )
     return array.astype(native)
+
+
+def _raw_bits_advice(dtype: DType) -> str:
+    """Libraries and files that lack bf16 or FP8 carry their bits as integers or as raw bytes."""
+    if dtype.kind not in "iuV" or dtype.itemsize > 2:
+        return ""
+    what, like = ("bf16", "bfloat16") if dtype.itemsize == 2 else ("FP8", "float8_e4m3fn")
+    return f". If these are the raw bits of {what}, pass a view such as x.view(ml_dtypes.{like})"
 
 
 def operand(name: str, value: Any, layout: str) -> Array:
@@ -67,6 +101,13 @@ def integer(name: str, value: Any) -> int:
     raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
 
 
+def positive_integer(name: str, value: Any) -> int:
+    number = integer(name, value)
+    if number < 1:
+        raise ArgumentError(f"{name} is {number}; it must be at least 1")
+    return number
+
+
 def flag(name: str, value: Any) -> bool:
     if type(value) is bool:
         return value
@@ -77,7 +118,7 @@ def flag(name: str, value: Any) -> bool:
 
 def finite_number(name: str, value: Any) -> float:
     if type(value) is not float:
-        array = np.asarray(value)
+        array = as_array(name, value)
         if array.ndim or not (array.dtype in FORMATS or array.dtype.kind in "iu"):
             raise ArgumentTypeError(f"{name} must be one real number, not {value!r}")
     if not math.isfinite(value):
@@ -85,11 +126,18 @@ def finite_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def score_cap(value: Any) -> float:
+    softcap = finite_number("softcap", value)
+    if softcap < 0:
+        raise ArgumentError(f"softcap is {value}; it must be positive, or 0 or None for off")
+    return softcap
+
+
 def per_batch(name: str, value: Any, batch: int) -> tuple[int, ...]:
     """An integer, or one for each batch, as Python integers, which cannot overflow."""
     if type(value) is int:
         return (value,) * batch
-    array = np.asarray(value)
+    array = as_array(name, value)
     if array.dtype.kind not in "iu" and array.size:
         raise ArgumentTypeError(
             f"{name} must be an integer or one integer per batch, not {value!r}"
@@ -99,6 +147,15 @@ def per_batch(name: str, value: Any, batch: int) -> tuple[int, ...]:
             f"{name} has shape {array.shape}; give one integer, or {batch}: one a batch"
         )
     return tuple(np.broadcast_to(array, batch).tolist())
+
+
+def query_positions(value: Any, batch: int) -> tuple[int, ...] | str:
+    """`past_len` for each batch, or the word "end", which waits until `kv_len` is known."""
+    if not isinstance(value, str):
+        return per_batch("past_len", value, batch)
+    if value != "end":
+        raise ArgumentError(f"past_len is {value!r}; the only word it takes is 'end'")
+    return value
 
 
 def key_counts(value: Any, batch: int, capacity: int) -> tuple[int, ...]:
@@ -123,11 +180,16 @@ def window_sides(value: Any) -> Window:
 
 
 def page_indices(value: Any, batch: int) -> Array:
-    table = np.asarray(value)
+    table = as_array("page_table", value)
     if table.dtype.kind not in "iu" and table.size:
         raise ArgumentTypeError(f"page_table has dtype {table.dtype}; it must hold integers")
     if table.ndim != 2 or len(table) != batch:
         raise ArgumentError(f"page_table has shape {table.shape}; it must be ({batch}, pages)")
+    return table
+
+
+def page_table_copy(value: Any, batch: int) -> Array:
+    table = page_indices(value, batch)
     require_memory("page_table", table.shape, 8)
     return np.array(table, np.int64, order="C")  # a copy, so that it cannot change once checked
 
@@ -156,7 +218,7 @@ def _broadcast(name: str, array: Array, shape: tuple[int, ...], axes: str) -> Ar
 
 
 def mask_view(value: Any, shape: tuple[int, ...]) -> Array:
-    array = np.asarray(value)
+    array = as_array("mask", value)
     if array.dtype != np.bool_:
         raise ArgumentTypeError(
             f"mask has dtype {array.dtype}; it must be boolean, with True for a key that is kept. "
@@ -166,7 +228,7 @@ def mask_view(value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def bias_view(value: Any, shape: tuple[int, ...]) -> Array:
-    if np.asarray(value).dtype == np.bool_:
+    if as_array("bias", value).dtype == np.bool_:
         raise ArgumentTypeError(
             "bias is boolean; it is added to the scores, so pass booleans as `mask`"
         )
@@ -174,7 +236,7 @@ def bias_view(value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def _real_array(name: str, value: Any) -> Array:
-    array = np.asarray(value)
+    array = as_array(name, value)
     return (array if array.dtype.kind in "iu" else float_array(name, array)).astype(F64)
 
 
@@ -187,9 +249,7 @@ def sink_logits(value: Any, heads: int) -> Array:
     return sinks
 
 
-def descale_view(name: str, value: Any, batch: int, heads: int) -> Array | None:
-    if value is None:
-        return None
+def descale_view(name: str, value: Any, batch: int, heads: int) -> Array:
     descale = _real_array(name, value)
     if descale.ndim not in (0, 2):  # one axis could mean batches or heads
         raise ArgumentError(f"{name} has shape {descale.shape}; give a scalar or (batch, heads)")

@@ -25,9 +25,8 @@ class Product:
                 f"there is no instruction {self.instruction!r}; choose from {known}"
             )
         for name in "block_q", "block_kv":
-            size = getattr(self, name)
-            if size is not None and arguments.integer(name, size) < 1:
-                raise ArgumentError(f"{name} is {size}; it must be at least 1")
+            if (size := getattr(self, name)) is not None:
+                arguments.positive_integer(name, size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,3 +65,9 @@ class Config:
 
 
 NO_SETTINGS = Config()
+
+
+def checked_config(value: object) -> Config:
+    if not isinstance(value, Config):
+        raise ArgumentTypeError(f"config must be an attnladder.Config, not {value!r}")
+    return value

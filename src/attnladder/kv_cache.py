@@ -54,8 +54,7 @@ class KVCache:
         v_dim = dim if v_dim is None else v_dim
         sizes = {"heads": heads, "dim": dim, "v_dim": v_dim, "page_size": page_size}
         for name, size in (sizes | {"capacity": capacity}).items():
-            if arguments.integer(name, size) < 1:
-                raise ArgumentError(f"{name} is {size}; it must be at least 1")
+            arguments.positive_integer(name, size)
         self._dtype, self._page_size = float_dtype(dtype), page_size
         pages = self._pages_for(capacity)
         require_memory("the cache", (pages * page_size, heads, dim + v_dim), self._dtype.itemsize)

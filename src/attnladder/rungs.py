@@ -1,73 +1,28 @@
 """The table of rungs, from the formula up, and the choice among them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
-from attnladder.optimized.cpu.scalar import cython_scalar
-from attnladder.optimized.cpu.simd import cpu
-from attnladder.optimized.cpu.tiled import cython_tiled
+from attnladder.optimized.cpu import scalar, simd, tiled
 from attnladder.optimized.gpu import dispatch as gpu
 from attnladder.optimized.gpu import plans
-from attnladder.reference.core.config import NO_SETTINGS
+from attnladder.reference import exact, online
 from attnladder.reference.core.errors import ArgumentError, RefusalError
-from attnladder.reference.core.formats import E4M3FN, E4M3FNUZ, F64, DType
-from attnladder.reference.core.precision import Precision, working_precision
-from attnladder.reference.exact import exact
-from attnladder.reference.online import online
-from attnladder.reference.problem import Problem, Result
+from attnladder.reference.core.formats import E4M3FN, E4M3FNUZ, DType
+from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
+from attnladder.reference.problem import Problem
 
-
-def _refuses_settings(problem: Problem) -> str | None:
-    is_plain = problem.config is NO_SETTINGS or problem.config == NO_SETTINGS
-    return None if is_plain else "it has no settings for `config` to choose"
-
-
-def _refuses_instructions(problem: Problem) -> str | None:
-    return "it uses no matrix instruction" if problem.config.names_instruction else None
-
-
-def _refuses_float64_and_settings(problem: Problem) -> str | None:
-    if problem.needs_float64:
-        return "it works in f32, and the problem holds f64"
-    return _refuses_settings(problem)
-
-
-def _float64_precision(problem: Problem) -> Precision:
-    output = F64 if problem.requested_dtype is None else problem.requested_dtype
-    return Precision(accumulator=F64, probs=F64, output=output).resolve(problem)
-
-
-def _online(problem: Problem) -> Result:
-    sizes = {"block_q": problem.config.block_q, "block_kv": problem.config.block_kv}
-    return online(problem, None, **{name: size for name, size in sizes.items() if size})
-
-
-@dataclass(frozen=True)
-class Rung:
-    name: str
-    adds: str  # what it adds to the rung below
-    below: str | None  # the rung that it is checked against
-    run: Callable[[Problem], Result]
-    precision: Callable[[Problem], Precision] = working_precision
-    refusal: Callable[[Problem], str | None] = _refuses_settings  # why it cannot take a problem
-    where: Callable[[], str] = lambda: "NumPy"  # what it runs on here
-    missing: Callable[[], str | None] = lambda: None  # why that is not the hardware it is meant for
-    fp8: DType | None = None  # the only format that it takes, if `climb` must quantise for it
-
-
-def _compiled(name: str, adds: str, below: str, run: Callable[[Problem], Result]) -> Rung:
-    return Rung(name, adds, below, run, refusal=_refuses_float64_and_settings, where=lambda: "CPU")
+__all__ = ["RUNGS", "Rung", "choose", "named"]
 
 
 def _gpu(name: str, adds: str, below: str, fp8: DType | None = None) -> Rung:
     return Rung(
-        name,
-        adds,
-        below,
+        name=name,
+        adds=adds,
+        below=below,
         run=partial(gpu.run, name),
+        options=USUAL_OPTIONS,
+        limits=partial(gpu.refusal, name),
         precision=partial(plans.precision, name),
-        refusal=partial(gpu.refusal, name),
         where=partial(gpu.where, name),
         missing=partial(gpu.what_is_missing, name),
         fp8=fp8,
@@ -75,11 +30,11 @@ def _gpu(name: str, adds: str, below: str, fp8: DType | None = None) -> Rung:
 
 
 _LADDER = (
-    Rung("exact", "the formula, in float64", None, exact, _float64_precision),
-    Rung("online", "tiles and the online softmax", "exact", _online, refusal=_refuses_instructions),
-    _compiled("cython-scalar", "compiled, one key at a time", "online", cython_scalar),
-    _compiled("cython-tiled", "KV tiles that stay in cache", "cython-scalar", cython_tiled),
-    _compiled("cpu", "SIMD microkernels and threads", "cython-tiled", cpu),
+    exact.RUNG,
+    online.RUNG,
+    scalar.RUNG,
+    tiled.RUNG,
+    simd.RUNG,
     _gpu("gpu-simt", "blocks, shared memory and shuffles", "cpu"),
     _gpu("hip-mfma", "matrix instructions, in f16", "gpu-simt"),
     _gpu("hip-mfma-fp8", "FP8; P changes lane between the products", "hip-mfma", E4M3FNUZ),
@@ -98,9 +53,10 @@ def choose(name: str, problem: Problem) -> Rung:
     """The rung with this name, or for "auto" the fastest that takes the problem."""
     if name == "auto":
         for each in _FASTEST_FIRST:
-            if not RUNGS[each].refusal(problem):
+            if not (reason := RUNGS[each].refusal(problem)):
                 return RUNGS[each]
-        reason: str | None = "for arrays on the host, it picks no rung with matrix instructions"
+        if problem.config.names_instruction:
+            reason = "for arrays on the host, it picks no rung with matrix instructions"
     elif not (reason := named(name).refusal(problem)):
         return RUNGS[name]
     able = ", ".join(each.name for each in _LADDER if not each.refusal(problem)) or "none"

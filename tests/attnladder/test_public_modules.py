@@ -54,7 +54,7 @@ def load(name):
 @pytest.fixture
 def only_cpu(monkeypatch):
     for name in "online", "cython-scalar", "cython-tiled":
-        monkeypatch.setitem(RUNGS, name, replace(RUNGS[name], refusal=lambda problem: "left out"))
+        monkeypatch.setitem(RUNGS, name, replace(RUNGS[name], limits=lambda problem: "left out"))
 
 
 def test_the_lists_name_real_files():

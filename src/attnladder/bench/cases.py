@@ -178,7 +178,7 @@ def flops(problem: Problem) -> int:
     """Two for each multiply-add of both products, over the (query, key) pairs in the band."""
     query = np.arange(problem.queries)
     pairs = 0
-    for kv_len, lowest, highest in problem.bands:
+    for kv_len, lowest, highest, *_ in problem.bands:
         seen = np.minimum(query + highest + 1, kv_len) - np.maximum(query + lowest, 0)
         pairs += int(seen.clip(0).sum())
     return 2 * pairs * problem.heads * (problem.dim + problem.v_dim)

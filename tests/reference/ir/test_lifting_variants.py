@@ -62,7 +62,14 @@ def test_fills_that_are_tensors_and_overlap_other_masks():
 @pytest.mark.parametrize("how", ["kept", "hidden", "added", "penalised"])
 @pytest.mark.parametrize(
     "band",
-    [Band(9, -4, 0), Band(9, -4, 5), Band(9, 1, 3), Band(6, -4, 9), Band(6, -4, 4), Band(9, 2, 9)],
+    [
+        Band(9, -4, 0, 4),
+        Band(9, -4, 5, 4),
+        Band(9, 1, 3, 4),
+        Band(6, -4, 9, 4),
+        Band(6, -4, 4, 4),
+        Band(9, 2, 9, 4),
+    ],
     ids=str,
 )
 def test_a_literal_mask_becomes_its_band(how, band):
@@ -75,7 +82,7 @@ def test_a_literal_mask_becomes_its_band(how, band):
         text = text.replace("-10000.0", "0xFF800000") if how == "added" else text
         logits = m.op("add", m.scores, m.literal(text, "f32", (4, 9)))
     problem = lifted_problem(m.program(logits))
-    if (how, band) == ("penalised", Band(6, -4, 4)):  # two edges would both penalise the corner
+    if (how, band) == ("penalised", Band(6, -4, 4, 4)):  # two edges would both penalise the corner
         assert problem.bias is not None
     else:
         assert (problem.bands[0], problem.mask, problem.bias) == (band, None, None)

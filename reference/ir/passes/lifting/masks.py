@@ -129,8 +129,8 @@ def _band(visible: Array, loops: Loops) -> list[Mask] | None:
     queries, keys = first.shape
     rows = np.flatnonzero(first.any(1))
     starts, ends = first.argmax(1)[rows], keys - 1 - first[:, ::-1].argmax(1)[rows]
-    band = Band(int(ends.max()) + 1, int((starts - rows).min()), int((ends - rows).max()))
-    everything = Band(keys, -queries, keys)
+    band = Band(int(ends.max()) + 1, int((starts - rows).min()), int((ends - rows).max()), queries)
+    everything = Band(keys, -queries, keys, queries)
 
     def fits(band: Band) -> bool:
         return bool((band.visible(range(queries), range(keys)) == first).all())
@@ -141,7 +141,7 @@ def _band(visible: Array, loops: Loops) -> list[Mask] | None:
         wider = band._replace(**{name: getattr(everything, name)})
         band = wider if fits(wider) else band
     kinds = Kind.KV_LEN, Kind.WINDOW, Kind.CAUSAL
-    edges = zip(kinds, band, everything, strict=True)
+    edges = zip(kinds, band[:3], everything[:3], strict=True)
     return [Mask(kind, Sum(constant=offset)) for kind, offset, limit in edges if offset != limit]
 
 

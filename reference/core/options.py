@@ -1,0 +1,185 @@
+"""The options of an attention call, each defined once.
+
+All that lists options takes its list from here: the checks in `Problem`, the signature and the
+docstring of `attention`, the table in docs/reference.md, and the features of the oracle and of the
+adapters. A rung names the options that it implements, and so refuses any that is added later.
+"""
+
+# ruff: noqa: RUF009  (`_option` returns a dataclass field)
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypedDict
+
+from attnladder.reference.core import arguments
+from attnladder.reference.core.config import NO_SETTINGS, Config, checked_config
+from attnladder.reference.core.formats import Array, DType, float_dtype
+
+
+class Sizes(NamedTuple):
+    """What an option is checked against."""
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int  # of a paged cache: as many as a row of the page table can hold
+    k_heads: int
+    v_heads: int
+
+    @property
+    def scores(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.queries, self.keys
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    meaning: str
+    """Its entry in the docs."""
+    check: Callable[[Any, Sizes], Any]
+    """From the caller's value to the one that `Problem` holds, or to None if that means "off"."""
+    default: Any = None
+    """What the signature of `attention` shows. Passing None is the same as leaving it out."""
+    feature: str | None = None
+    """The name under which `attnladder.check` probes it."""
+    for_every_rung: bool = False
+    """No rung has to declare it, because it does not change the formula."""
+
+
+def _option(*, absent: Any = None, **definition: Any) -> Any:
+    """A field of `Options`, which holds `absent` unless the option is given."""
+    return field(default=absent, metadata={"option": Option(**definition)})
+
+
+@dataclass(init=False, repr=False, eq=False)
+class Options:
+    """The table. `Problem` inherits each entry as an attribute, with the type that is shown."""
+
+    scale: float = _option(
+        meaning="Multiplies `q.k`. The default is `1 / sqrt(D)`.",
+        check=lambda value, sizes: arguments.finite_number("scale", value),
+        feature="scale",
+    )
+    causal: bool = _option(
+        meaning="Query `i` sees the keys `j <= i + past_len`.",
+        check=lambda value, sizes: arguments.flag("causal", value) or None,
+        default=False,
+        absent=False,
+        feature="causal",
+    )
+    past_len: tuple[int, ...] = _option(
+        meaning="Query `i` stands at `i + past_len` among the keys: an int, one for each batch, or "
+        '"end", which is `kv_len - M`. It may be negative. `causal` and `window` need it, unless '
+        "`M == N` and there is no `kv_len`, because libraries disagree on the default.",
+        check=lambda value, sizes: arguments.query_positions(value, sizes.batch),
+    )
+    kv_len: tuple[int, ...] | None = _option(
+        meaning="The count of valid keys: an int, or one for each batch.",
+        check=lambda value, sizes: arguments.key_counts(value, sizes.batch, sizes.keys),
+        feature="kv_len",
+    )
+    window: arguments.Window | None = _option(
+        meaning="`(left, right)` keeps `-left <= j - (i + past_len) <= right`. None leaves a side "
+        "open.",
+        check=lambda value, sizes: arguments.window_sides(value),
+        feature="window",
+    )
+    mask: Array | None = _option(
+        meaning="Boolean, broadcast to `(B, H, M, N)`. True keeps a key.",
+        check=lambda value, sizes: arguments.mask_view(value, sizes.scores),
+        feature="mask",
+    )
+    bias: Array | None = _option(
+        meaning="Added to the scores after the cap, broadcast to `(B, H, M, N)`. `-inf` hides a "
+        "key.",
+        check=lambda value, sizes: arguments.bias_view(value, sizes.scores),
+        feature="bias",
+    )
+    softcap: float = _option(
+        meaning="Scores become `softcap * tanh(score / softcap)`. 0 is off.",
+        check=lambda value, sizes: arguments.score_cap(value) or None,
+        absent=0.0,
+        feature="softcap",
+    )
+    sinks: Array | None = _option(
+        meaning="`(H,)`: one more logit for each head, neither scaled nor capped. It counts in the "
+        "denominator and in lse, and has no value.",
+        check=lambda value, sizes: arguments.sink_logits(value, sizes.heads),
+        feature="sinks",
+    )
+    q_descale: Array | None = _option(
+        meaning="Stored Q times this is the real Q: a scalar, or 2-D and broadcast to `(B, H)`.",
+        check=lambda x, sizes: arguments.descale_view("q_descale", x, sizes.batch, sizes.heads),
+        feature="descale",
+    )
+    k_descale: Array | None = _option(
+        meaning="The same for K, with `(B, Hk)`.",
+        check=lambda x, sizes: arguments.descale_view("k_descale", x, sizes.batch, sizes.k_heads),
+        feature="descale",
+    )
+    v_descale: Array | None = _option(
+        meaning="The same for V, with `(B, Hv)`.",
+        check=lambda x, sizes: arguments.descale_view("v_descale", x, sizes.batch, sizes.v_heads),
+        feature="descale",
+    )
+    page_table: Array | None = _option(
+        meaning="`(B, pages)` of indices. k and v are then `(all pages, heads, page size, dim)`, "
+        "`kv_len` is required, and entries past it are ignored.",
+        check=lambda value, sizes: arguments.page_table_copy(value, sizes.batch),
+        feature="paged",
+    )
+    layout: str = _option(
+        meaning='"bshd" swaps axes 1 and 2 of q, k, v and out, and of nothing else.',
+        check=lambda value, sizes: value,  # it was checked with q, whose shape depends on it
+        default="bhsd",
+        absent="bhsd",
+        for_every_rung=True,
+    )
+    out_dtype: DType = _option(
+        meaning="The default is Q's dtype, f16 where Q is FP8, and f64 on the rung `exact`.",
+        check=lambda value, sizes: float_dtype(value, "out_dtype"),
+        for_every_rung=True,
+    )
+    threads: int | None = _option(
+        meaning="The most threads that the rung `cpu` may use.",
+        check=lambda value, sizes: arguments.positive_integer("threads", value),
+        for_every_rung=True,
+    )
+    config: Config = _option(
+        meaning="A `Config(qk=, pv=)` of two `Product(instruction=, block_q=, block_kv=)`: the "
+        "matrix instruction and tile sizes of each product. A rung honours it or refuses it.",
+        check=lambda value, sizes: checked_config(value),
+        absent=NO_SETTINGS,
+        for_every_rung=True,  # `Rung.limits` judges the settings themselves
+    )
+
+
+class Keywords(TypedDict, total=False):
+    """The same names with the types that a caller may pass, for editors and type checkers."""
+
+    scale: float | None
+    causal: bool
+    past_len: Any
+    kv_len: Any
+    window: arguments.Window | None
+    mask: Any
+    bias: Any
+    softcap: float | None
+    sinks: Any
+    q_descale: Any
+    k_descale: Any
+    v_descale: Any
+    page_table: Any
+    layout: str
+    out_dtype: Any
+    threads: int | None
+    config: Config | None
+
+
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
+
+# For each feature that shows in a call's keywords, those keywords: "paged" is ("page_table",).
+OPTION_FEATURES: dict[str, tuple[str, ...]] = {
+    option.feature: tuple(name for name in OPTIONS if OPTIONS[name].feature == option.feature)
+    for option in OPTIONS.values()
+    if option.feature
+}

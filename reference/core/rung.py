@@ -1,0 +1,82 @@
+"""`Rung`: the record of one implementation of attention. Each stands beside its kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from attnladder.reference.core.config import NO_SETTINGS
+from attnladder.reference.core.formats import (
+    BF16,
+    E4M3FN,
+    E4M3FNUZ,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    DType,
+    short_name,
+)
+from attnladder.reference.core.options import OPTIONS
+from attnladder.reference.core.precision import Precision, working_precision
+from attnladder.reference.problem import Problem, Result
+
+# What most kernels implement. These two are written out, and not taken from the tables, so that a
+# new option or format is refused by every rung until that rung's own record names it.
+USUAL_OPTIONS = frozenset(
+    {"causal", "window", "past_len", "kv_len", "page_table"}
+    | {"scale", "softcap", "bias", "mask", "sinks"}
+    | {"q_descale", "k_descale", "v_descale"}
+)
+USUAL_FORMATS = frozenset({F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2})
+
+
+def takes_no_settings(problem: Problem) -> str | None:
+    """The limits of a rung that has no instruction or tile size to choose."""
+    is_plain = problem.config is NO_SETTINGS or problem.config == NO_SETTINGS
+    return None if is_plain else "it has no settings for `config` to choose"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rung:
+    name: str
+    adds: str
+    """What it adds to the rung below."""
+    below: str | None
+    """The rung that it is checked against."""
+    run: Callable[[Problem], Result]
+    options: frozenset[str]
+    """The options that it implements. It refuses the rest."""
+    formats: frozenset[DType] = USUAL_FORMATS
+    """The formats that it reads and writes. It refuses the rest."""
+    limits: Callable[[Problem], str | None] = takes_no_settings
+    """Any other reason why it cannot take a problem, such as a head size or a `config`."""
+    precision: Callable[[Problem], Precision] = working_precision
+    """Where it rounds. It is held to the error bound that follows from this."""
+    where: Callable[[], str] = lambda: "NumPy"
+    """What it runs on, on this machine."""
+    missing: Callable[[], str | None] = lambda: None
+    """Why that is not the hardware that it is meant for."""
+    fp8: DType | None = None
+    """The only format that it takes, if `climb` must quantise for it."""
+
+    def __post_init__(self) -> None:
+        if unknown := self.options - set(OPTIONS):
+            raise ValueError(f"rung {self.name!r} declares unknown options: {sorted(unknown)}")
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why it cannot take the problem, or None if it can."""
+        return self.option_refusal(problem) or self._format_refusal(problem) or self.limits(problem)
+
+    def option_refusal(self, problem: Problem) -> str | None:
+        if problem.options_in_use <= self.options:
+            return None
+        return f"it takes no {' or '.join(sorted(problem.options_in_use - self.options))}"
+
+    def _format_refusal(self, problem: Problem) -> str | None:
+        held = {problem.q.dtype, problem.k.dtype, problem.v.dtype, problem.out_dtype}
+        if problem.bias is not None and problem.bias.dtype != F64:  # any rung narrows an f64 bias
+            held.add(problem.bias.dtype)
+        if held <= self.formats:
+            return None
+        if F64 in held - self.formats:
+            return "it works in f32, and the problem holds f64"
+        return f"it takes no {' or '.join(sorted(map(short_name, held - self.formats)))}"
