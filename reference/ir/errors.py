@@ -35,3 +35,7 @@ class UnsupportedIR(IRError):
 
 class UnknownOp(UnsupportedIR):
     """Its reason ends with the op's name."""
+
+
+class RoundingWarning(UserWarning):
+    """In some rows, a module's own rounding makes it differ from the kernel that stands for it."""

@@ -16,7 +16,7 @@ from attnladder.reference.core.errors import (
     RefusalError,
 )
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.ir.errors import IRError
+from attnladder.reference.ir.errors import IRError, RoundingWarning
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Limits
 from attnladder.reference.oracle.mistakes import MISTAKES
@@ -39,6 +39,7 @@ __all__ = [
     "Program",
     "RefusalError",
     "Report",
+    "RoundingWarning",
     "adapters",
     "assert_attention_close",
     "attention",

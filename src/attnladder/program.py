@@ -3,6 +3,7 @@
 import html
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ import numpy as np
 from attnladder import hints, rungs
 from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir import inputs, numerics
-from attnladder.reference.ir.dialects import OPS
+from attnladder.reference.ir.dialects import OPS, fused
 from attnladder.reference.ir.interpreter import Interpreter
 from attnladder.reference.ir.materialised import materialised
 from attnladder.reference.ir.passes.lift_attention import Lifted, lift_attention
+from attnladder.reference.ir.passes.lifting.swallowed import SwallowedRows
 from attnladder.reference.ir.passes.pipeline import read_steps, run_steps
 from attnladder.reference.ir.printing import to_text
 from attnladder.reference.ir.reader import MAX_CHARACTERS, examples, read_function
@@ -73,6 +75,9 @@ class Program:
 
         "interpreter" runs every op as it is written, and "exact" does so in float64. "auto" falls
         back to the interpreter for attention that cannot be lifted; a named rung raises.
+
+        Warns with `RoundingWarning` of rows where the module's own types lose the scores, and the
+        kernel's do not.
         """
         if rung not in ("auto", "exact", INTERPRETER):
             rungs.named(rung)
@@ -81,7 +86,13 @@ class Program:
                     f"rung {rung!r} cannot take this program: {reason}. "
                     "These can: exact, interpreter"
                 )
-        return self.run_partly_lifted(inputs.bind(self.function, args), rung)
+        arguments = inputs.bind(self.function, args)
+        if rung in ("exact", INTERPRETER):
+            return self.run_partly_lifted(arguments, rung)
+        swallowed = SwallowedRows(self.lifted.sites)
+        results = self.run_partly_lifted(arguments, rung, swallowed.observe)
+        swallowed.warn(stacklevel=2)
+        return results
 
     def trace(self, *args: Any) -> list[Traced]:
         """Each argument, then each op's results, as the interpreter makes them.
@@ -119,14 +130,21 @@ class Program:
         """
         return materialised(self.function, dims)
 
-    def run_partly_lifted(self, arguments: list[Array], rung: str) -> tuple[Array, ...]:
+    def run_partly_lifted(
+        self, arguments: list[Array], rung: str, observe: fused.Observer | None = None
+    ) -> tuple[Array, ...]:
         """`run` on checked arguments, leaving to the interpreter whatever was not lifted."""
         if rung == "exact":
             results = self._run_in_float64(arguments)
         else:
             function = self.function if rung == INTERPRETER else self.lifted.function
             attend = partial(hints.attend, "online" if rung == INTERPRETER else rung)
-            results = Interpreter(OPS, attend=attend).run(function, arguments)
+            observed = replace(
+                OPS[fused.ATTENTION], evaluate=partial(fused.evaluate, observe=observe)
+            )
+            results = Interpreter(OPS | {fused.ATTENTION: observed}, attend=attend).run(
+                function, arguments
+            )
         return tuple(_owned(result, arguments) for result in results)
 
     def why_not_lifted(self) -> str | None:

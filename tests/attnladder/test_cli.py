@@ -17,6 +17,7 @@ from attnladder.reference.core import files
 from attnladder.reference.ir.dialects import fused_call
 from attnladder.reference.ir.reader import examples
 from attnladder.rungs import RUNGS
+from support.modules import Module
 
 
 @pytest.fixture
@@ -170,6 +171,19 @@ def test_run_writes_the_results(cli):
     words = "run", "prefix_cache", "--rung", "online", "--inputs", "in.npz", "--output", "out.npz"
     assert cli(*words) == (0, "out0: 1x8x6x64 f16\n", "")
     np.testing.assert_array_equal(files.load_arrays("out.npz")["out0"], expected[0], strict=True)
+
+
+def test_run_warns_of_rows_that_the_modules_own_rounding_swallows(cli):
+    m = Module()
+    q, k, v, bias = (m.arg((4, 4), "f16") for _ in range(4))
+    text = m.text(m.dot(m.softmax(m.op("add", m.dot(q, k), bias)), v))
+    padding = np.zeros((4, 4))
+    padding[2] = -65504
+    np.savez("in.npz", arg0=np.eye(4), arg1=np.eye(4), arg2=np.eye(4), arg3=padding)
+    status, _, err = cli("run", "-", "--inputs", "in.npz", stdin=text)
+    assert status == 0
+    assert err.startswith("warning: <stdin>:")
+    assert err.endswith("They are queries 2 of batch 0, head 0.\n")
 
 
 def test_a_failed_write_leaves_the_old_file(cli, monkeypatch, tmp_path):

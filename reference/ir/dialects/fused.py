@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Callable
 
 from attnladder.reference.core.formats import F64, FORMATS, Array
 from attnladder.reference.exact import exact
@@ -22,13 +23,22 @@ from attnladder.reference.ir.dialects.fused_spec import Clause, Kind
 from attnladder.reference.ir.interpreter import Interpreter
 from attnladder.reference.ir.layouts import Loops
 from attnladder.reference.ir.ssa import Op, Value
+from attnladder.reference.problem import Result
+
+Observer = Callable[[Op, Call, Result], None]
 
 
-def _attention(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:
+def evaluate(
+    interpreter: Interpreter, op: Op, *arrays: Array, observe: Observer | None = None
+) -> list[Array]:
+    """Run the op on the interpreter's rung. `observe` is shown the call and the kernel's result."""
     call = Call(op, arrays, F64 if interpreter.in_float64 else None)
-    attend = exact if interpreter.in_float64 else interpreter.attend
-    made = call.online.results(attend(call.problem), [each.kind for each in call.spec.results])
-    return [call.as_declared(result, made[result.kind]) for result in call.spec.results]
+    result = (exact if interpreter.in_float64 else interpreter.attend)(call.problem)
+    if observe:
+        observe(op, call, result)
+    dtypes = dict.fromkeys(call.dtypes, F64) if interpreter.in_float64 else call.dtypes
+    made = call.online.results(call.problem, result, dtypes)
+    return [call.as_declared(clause, made[clause.kind]) for clause in call.spec.results]
 
 
 def _verify(op: Op) -> None:
@@ -111,7 +121,7 @@ def length_limits(op: Op) -> dict[Value, int]:
 
 OPS = {
     ATTENTION: OpDefinition(
-        _attention,
+        evaluate,
         _verify,
         ANY_NUMBER,
         Role.ATTENTION,

@@ -20,6 +20,7 @@ MAX_TERM = 1 << 55  # the largest i64 may stand for "no limit", and must not wra
 class Call:
     def __init__(self, op: Op, arrays: Sequence[Array], out_dtype: DType | None = None) -> None:
         self.spec = spec = fused_spec.read(op)
+        self.dtypes = {each.kind: each.value.type.dtype for each in spec.results if each.value}
         remaining = iter(arrays)
         given = [(each, next(remaining) if each.value else np.zeros(())) for each in spec.inputs]
         self._sizes = {loop: size for loop, size in spec.loops.items() if size is not None}

@@ -33,6 +33,12 @@ class Site:
     after: Block  # the new ops that compute its operands, which it yields
     feeding: set[Op]  # ops in the regions of `before` that only compute the attention's inputs
     precision: Precision  # where the others round
+    log_base_factor: float = 1.0  # they round each logit times this
+    rounds_lse: bool = False  # whether they compute the probabilities as exp(logits - lse)
+
+    @property
+    def is_fused_as_written(self) -> bool:
+        return self.before.ops[0].name == fused.ATTENTION
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,8 @@ def lift_attention(function: Function, *, only_unfused: bool = False) -> Lifted:
             _alone(fusion.new_ops, op.operands, op),
             set(map(originals.__getitem__, fusion.feeding)),
         )
-        lifted.sites.append(Site(op, before, after, feeding, fusion.precision))
+        rounding = fusion.precision, fusion.log_base_factor, fusion.rounds_lse
+        lifted.sites.append(Site(op, before, after, feeding, *rounding))
     for block in reversed(graph.blocks):
         if block.ops:
             remove_unused(block)

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from attnladder import climb as climbing
 from attnladder.cli import common
-from attnladder.cli.run import failed_checks
+from attnladder.cli.run import collected_complaints
 from attnladder.climb.report import Climb, Row
 from attnladder.reference.core.config import NO_SETTINGS, Config
 from attnladder.reference.core.formats import short_name
@@ -34,9 +34,11 @@ def climb(
     """Run a module on every rung, and check each against the one below and against float64."""
     program = common.open_program(file, func)
     arguments = common.arguments_for(program, inputs, seed, dims)
-    with Console(stderr=True).status("climbing") as status, failed_checks() as failures:
+    with Console(stderr=True).status("climbing") as status, collected_complaints() as complaints:
         report = climbing.climb(program, arguments, status.update, top and named(top).name)
-    for failure in failures[:1]:  # every rung runs the module, and would say much the same
+    for failure in complaints.failed_checks[
+        :1
+    ]:  # every rung runs the module, and would say much the same
         report.note(f"One of the module's own checks fails: {failure}")
     if as_json:
         common.print_json(_as_dict(report))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -15,14 +16,22 @@ from attnladder.reference.ir.dialects.check import CheckFailed
 from attnladder.reference.ir.types import shape_text
 
 
+@dataclass
+class Complaints:
+    failed_checks: list[str] = field(default_factory=list)  # by a module's own `check` ops
+    warnings: list[str] = field(default_factory=list)
+
+
 @contextmanager
-def failed_checks() -> Iterator[list[str]]:
-    """Collects what a self-checking module's `check` ops complain of."""
-    failures: list[str] = []
+def collected_complaints() -> Iterator[Complaints]:
+    """Collects the warnings that running a module gives, to print them without Python's frame."""
+    complaints = Complaints()
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", CheckFailed)
-        yield failures
-    failures += [str(each.message) for each in caught if each.category is CheckFailed]
+        warnings.simplefilter("always", UserWarning)
+        yield complaints
+    for each in caught:
+        is_check = each.category is CheckFailed
+        (complaints.failed_checks if is_check else complaints.warnings).append(str(each.message))
 
 
 def run(
@@ -42,7 +51,7 @@ def run(
     for source in (inputs, Path(file)):
         if output and source and output.exists() and source.exists() and output.samefile(source):
             raise ValueError(f"--output would overwrite the input {source}; name another file")
-    with failed_checks() as failures:
+    with collected_complaints() as complaints:
         results = program.run(*common.arguments_for(program, inputs, seed, dims), rung=rung)
     named = {f"out{index}": result for index, result in enumerate(results)}
     if output:
@@ -51,7 +60,9 @@ def run(
         typer.echo(f"note: not lifted, so it ran in the interpreter: {reason}", err=True)
     for note in program.lifted.notes:
         typer.echo(f"note: {note}", err=True)
-    for failure in failures:
+    for warning in dict.fromkeys(complaints.warnings):
+        typer.echo(f"warning: {warning}", err=True)
+    for failure in complaints.failed_checks:
         typer.echo(f"check failed: {failure}", err=True)
 
     if as_json:
@@ -65,5 +76,5 @@ def run(
             print(f"{name}: {shape_text(result.shape)} {short_name(result.dtype)}")
             if not output:
                 print(result)
-    if failures:
+    if complaints.failed_checks:
         raise typer.Exit(1)

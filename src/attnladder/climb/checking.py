@@ -50,7 +50,7 @@ class SiteCheck:
         self._problems: dict[tuple[bool, DType | None], Problem] = {}
         self._expected: dict[tuple[Problem, Precision], Expected] = {}
         clauses = call.spec.results
-        self.dtypes = {each.kind: each.value.type.dtype for each in clauses if each.value}
+        self.dtypes = call.dtypes
 
         in_float64 = expect(self.problem, Precision(accumulator=F64, probs=F64, output=F64))
         self.lifted, self.lifted_bounds = expected_results(
@@ -141,7 +141,7 @@ class SiteCheck:
                 '"quantising" is the error of that alone. The kernel\'s own is against float64 '
                 "on those inputs."
             )
-        results = online.results(rung.run(configured), self.dtypes)
+        results = online.results(configured, rung.run(configured), self.dtypes)
         stored = {kind: array.astype(self.dtypes[kind]) for kind, array in results.items()}
         return Outcome(part, stored, bounds, reference)
 

@@ -14,7 +14,7 @@ from attnladder.reference.exact import blocks
 from attnladder.reference.ir.dialects.fused_spec import STATE, Kind
 from attnladder.reference.ir.dialects.fused_state import Arrays, OnlineSoftmax
 from attnladder.reference.oracle.bound import Expected
-from attnladder.reference.problem import Problem, Result
+from attnladder.reference.problem import Problem
 
 STATE_ROUNDOFFS = 12  # the exp that rescales the earlier state, a product, a sum and the result
 
@@ -23,27 +23,33 @@ def expected_results(
     problem: Problem, expected: Expected, online: OnlineSoftmax, dtypes: Mapping[Kind, DType]
 ) -> tuple[Arrays, Arrays]:
     """The results in float64, and their bounds when they are stored in `dtypes`."""
-    row_max = np.empty_like(expected.lse)
-    for block in blocks(problem) if dtypes.keys() & STATE else ():
-        row_max[block.index] = block.row_max[:, 0]
-    result = Result(expected.out, expected.lse, row_max)
-    values = online.results(result, dtypes)
+    values = {Kind.OUT: expected.out, Kind.LSE: expected.lse[..., None]}
     bounds = {Kind.OUT: expected.out_bound}
     if Kind.LSE in dtypes:
         bounds[Kind.LSE] = expected.stored_lse_bound(dtypes[Kind.LSE])[..., None]
     if dtypes.keys() & STATE:
-        bounds |= _state_bounds(result, expected, online, dtypes)
-    return values, {kind: bounds[kind] for kind in dtypes}
+        own_max, own_sum = np.empty((2, *expected.lse.shape, 1))
+        for block in blocks(problem):
+            own_max[block.index] = online.in_units(block.row_max)
+            own_sum[block.index] = np.where(block.row_max == -np.inf, 0, block.row_sum)
+        values |= online.merged(expected.out, own_max, own_sum)
+        bounds |= _state_bounds(own_max, own_sum, expected, online, dtypes)
+    return {kind: values[kind] for kind in dtypes}, {kind: bounds[kind] for kind in dtypes}
 
 
 def _state_bounds(
-    result: Result, expected: Expected, online: OnlineSoftmax, dtypes: Mapping[Kind, DType]
+    own_max: Array,
+    own_sum: Array,
+    expected: Expected,
+    online: OnlineSoftmax,
+    dtypes: Mapping[Kind, DType],
 ) -> Arrays:
-    row_max = online.results(result, STATE)[Kind.ROW_MAX]
-    weight, rescale = online.weights(result.lse[..., None], row_max)
+    """`own_max` and `own_sum` are those of this call's keys alone, without the earlier state."""
+    row_max = np.maximum(own_max, online.earlier_max)
+    weight = own_sum * online.rescaling(own_max, row_max)
+    rescale = online.rescaling(online.earlier_max, row_max)
     sum_error = np.expm1(expected.lse_bound[..., None])
     # The sum's error is the weighted sum of each key's, which limits that of the largest.
-    own_sum = np.exp(result.lse - finite_or_zero(result.row_max))[..., None]
     max_error = np.log1p(own_sum * sum_error)
     if not online.earlier:  # else `on_common_max` removes the max's error from the sum
         sum_error += (1 + sum_error) * np.expm1(max_error)
@@ -51,7 +57,7 @@ def _state_bounds(
     format = max(
         (FORMATS[dtypes[kind]] for kind in dtypes.keys() & STATE), key=lambda x: x.roundoff
     )
-    size_max, size_out = np.abs(finite_or_zero(row_max)), np.abs(result.out)
+    size_max, size_out = np.abs(finite_or_zero(row_max)), np.abs(expected.out)
     # A max starts at the lowest finite number, and stays exactly that until it sees a key.
     size_max[np.isin(size_max, [each.largest for each in (format, FORMATS[F32])])] = 0
     rounding = format.roundoff * (STATE_ROUNDOFFS + 2 * size_max * bool(online.earlier))

@@ -31,6 +31,8 @@ class Fusion:
     last: Op  # the fused op takes its place
     loops: Loops
     precision: Precision = field(default_factory=Precision)  # where the module's own ops round
+    log_base_factor: float = 1.0  # they round each logit times this: log2(e) in IREE's ops
+    rounds_lse: bool = False  # whether they compute the probabilities as exp(logits - lse)
     inputs: list[Clause] = field(default_factory=list)
     results: list[Clause] = field(default_factory=list)
     statistics: list[Clause] = field(default_factory=list)  # results that it may also take over

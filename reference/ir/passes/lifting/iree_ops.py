@@ -102,7 +102,7 @@ class IreeAttention:
         if (config := config_of(op)) != NO_SETTINGS:
             fusion.attributes[fused_spec.CONFIG] = fused_spec.config_attribute(config)
 
-        precision = iree.precision(op)
+        precision, fusion.log_base_factor = iree.precision(op), iree.log_base_factor(op)
         logits = coarsest(precision.logits, *(node.dtype for node in passed))
         roundings = precision.logit_roundings + len(steps) - 1
         fusion.precision = replace(precision, logits=logits, logit_roundings=roundings)

@@ -132,6 +132,7 @@ def _fuse(last: Node, names: list[str], side: int, graph: Graph) -> Fusion | Non
         steps.append(Step(Kind.MULTIPLY, last.op, ln_2))
     fusion.add_steps([*q_scaling, *k_scaling, *steps])
     fusion.results = [Clause(Kind.OUT, last.value, result.layout)]
+    fusion.rounds_lse = softmax.rounds_lse
     fusion.ops = {node.owner for node in path if node.owner}
     statistics.find(fusion, softmax, first.node, graph)
 

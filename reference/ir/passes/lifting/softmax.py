@@ -58,6 +58,7 @@ class Softmax:
     row_sum: Tensor | None = None
     in_base_2: bool = False
     subtracts_lse: bool = False
+    rounds_lse: bool = False  # whether it forms max + log(sum), and does not subtract them in turn
 
     def of_probs(self, probs: Tensor) -> Tensor | None:
         self.nodes.append(probs.node)
@@ -103,7 +104,7 @@ class Softmax:
         wanted = logits and logits.source([]) if row_max else weights.operand(0).source([])
         if left != wanted or row_max not in (None, self.row_max):
             raise Obstacle(difference.node.op, "does not take from each row its own log-sum-exp")
-        self.subtracts_lse = True
+        self.subtracts_lse, self.rounds_lse = True, row_max is not None
         return logits
 
     def _source(self, tensor: Tensor, operand: int) -> Tensor:
