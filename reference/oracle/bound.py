@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnladder.reference.core.formats import F64, FORMATS, Array, DType
+from attnladder.reference.core.formats import F32, F64, FORMATS, Array, DType
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.core.scores import cap, finite_or_zero
@@ -43,17 +43,49 @@ def expect(problem: Problem, precision: Precision) -> Expected:
     expected = Expected(np.empty(shape), np.empty(rows), np.empty(shape), np.empty(rows))
     with np.errstate(all="ignore"):
         for block in blocks(problem):
-            out_bound, lse_bound = _block_bounds(problem, precision, block)
+            terms = error_terms(problem, precision, block)
             expected.out[block.index] = block.out
             expected.lse[block.index] = block.lse[:, 0]
-            expected.out_bound[block.index] = out_bound
-            expected.lse_bound[block.index] = lse_bound[:, 0]
+            expected.out_bound[block.index] = _out_bound(precision, block, terms)
+            expected.lse_bound[block.index] = terms.lse[:, 0]
     return expected
 
 
-def _sum_roundoffs(terms: int | Array) -> Array:
-    """Rounding errors of either sign add up like a random walk. This is likely, not certain."""
-    return np.asarray(np.sqrt(terms) + 4)
+def _sum_roundoffs(equal_pairs: int | Array) -> Array:
+    """How many roundoffs a sum may be off by. This is likely, not certain.
+
+    Errors of either sign add up like a random walk, so n different terms give sqrt(n). Equal terms
+    may all round the same way, so a group of r takes one step of length r. The squares of the steps
+    add up to the count of ordered pairs of equal terms, in which each term also pairs with itself.
+    """
+    return np.asarray(np.sqrt(equal_pairs) + 4)
+
+
+def _repeats(values: Array) -> Array:
+    """(rows, 1): the ordered pairs of two equal values in each row. Zeros add no error."""
+    ordered = np.sort(values.astype(F32), axis=1)
+    same = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != 0)
+    if not same.any():
+        return np.zeros((len(values), 1))
+    place = np.arange(1, ordered.shape[1])
+    start_of_group = np.maximum.accumulate(np.where(same, 0, place), axis=1)
+    return np.asarray(2 * (place - start_of_group).sum(1, keepdims=True))
+
+
+def _summing_errors(precision: Precision, block: Block, count: Array) -> tuple[Array, Array]:
+    """The relative errors of the row's sum, (rows, 1), and of P @ V, (rows, 1 or Dv)."""
+    roundoff = FORMATS[precision.accumulator].roundoff
+    in_sum = in_product = np.zeros_like(count)
+    # Beside a coarse P, not even the worst sum is worth looking for repeats.
+    if len(block.keys) * roundoff > FORMATS[precision.probs].roundoff / 16:
+        weights = np.where(block.probs * count > roundoff, block.probs, 0)  # the rest are too small
+        in_sum = in_product = _repeats(weights)
+        if in_sum.any():
+            # A term of the product repeats only if both its weight and its value do.
+            in_product = np.minimum(in_sum, _repeats(block.v.T).T)
+            # The keys at the max add exactly 1 each to the row's sum.
+            in_sum = _repeats(np.where(block.logits == block.row_max, 0, weights))
+    return _sum_roundoffs(count + in_sum) * roundoff, _sum_roundoffs(count + in_product) * roundoff
 
 
 def _score_error(problem: Problem, precision: Precision, block: Block) -> Array:
@@ -99,11 +131,21 @@ def _logit_error(problem: Problem, precision: Precision, block: Block, below_max
     return error
 
 
-def _block_bounds(problem: Problem, precision: Precision, block: Block) -> tuple[Array, Array]:
+class Terms(NamedTuple):
+    """The errors of one block, before they are added up. `long_rows.py` adds them another way."""
+
+    rise: Array  # (rows, keys + 1): how far its logit's error can raise a weight; last, the sink's
+    lost: Array  # (rows, keys): how much of each weight can underflow
+    kept: Array  # (rows, 1): the share of the row's sum that survives underflow
+    weighted_v: Array  # (rows, Dv): the output, had nothing cancelled
+    arithmetic: Array  # (rows, Dv): what the two sums and the division add to the output
+    lse: Array  # (rows, 1): the whole bound of lse
+
+
+def error_terms(problem: Problem, precision: Precision, block: Block) -> Terms:
     accumulator, softmax = FORMATS[precision.accumulator], FORMATS[precision.softmax]
-    probs, output = FORMATS[precision.probs], FORMATS[precision.output]
+    probs = FORMATS[precision.probs]
     shift, log_sum = finite_or_zero(block.row_max), np.log(block.row_sum)
-    size_v, size_out = np.where(np.isfinite(block.v), np.abs(block.v), 0), np.abs(block.out)
 
     # 1. Each weight rises by at most p * (exp(error) - 1), and falls by less. That is taken in
     # logs, since a vanishing weight may carry a huge error, as under a bias of -1e38.
@@ -112,32 +154,45 @@ def _block_bounds(problem: Problem, precision: Precision, block: Block) -> tuple
     error = _logit_error(problem, precision, block, below_max)
     log_highest = below_max - log_sum + error
     rise = -np.exp(np.minimum(log_highest, LARGEST_EXPONENT)) * np.expm1(-error)
-    total_rise = rise.sum(1, keepdims=True)
 
     # 2. Small weights underflow, but never the largest.
     floor = probs.underflow / (precision.probs_scale or 1.0)
     floor_per_row = floor if precision.normalised_probs else floor / block.row_sum
     lost = np.minimum(block.probs, floor_per_row + softmax.underflow)
-    total_lost = lost.sum(1, keepdims=True)
-    kept = np.maximum(1 - total_lost, 1 / block.row_sum)
+    kept = np.maximum(1 - lost.sum(1, keepdims=True), 1 / block.row_sum)
 
-    # A weight that moves pulls the output along v - out, and the denominator may have shrunk.
-    bound = (rise[:, :-1] + lost) @ size_v + (total_rise + total_lost) * size_out
-    bound *= (1 + total_rise) / kept
-
-    # 3. P, the two sums and the division are rounded.
+    # 3. The two sums and the division are rounded.
     count = (block.logits != -np.inf).sum(1, keepdims=True)
-    summing = _sum_roundoffs(count) * accumulator.roundoff
+    of_sum, of_product = _summing_errors(precision, block, count)
     dividing = 2 * softmax.roundoff + softmax.underflow * block.row_sum
-    weighted_v = block.probs @ size_v
-    bound += probs.roundoff * (weighted_v + size_out) + (2 * summing + dividing) * weighted_v
-    bound += count * accumulator.underflow * max(1.0, abs(problem.value_scale(*block.index[:2])))
-    # However wrong the weights are, the result is still an average of V's rows.
-    bound = np.minimum(bound, size_out + 2 * size_v.max(0, initial=0))
-    bound += output.roundoff * (size_out + bound) + output.underflow
+    weighted_v = block.probs @ np.abs(finite_values(block))
+    arithmetic = (of_sum + of_product + dividing) * weighted_v
+    value_scale = max(1.0, abs(problem.value_scale(*block.index[:2])))
+    arithmetic += count * accumulator.underflow * value_scale
 
     beyond_cap = np.maximum(log_highest.max(1, keepdims=True) - LARGEST_EXPONENT, 0)
-    lse_bound = np.log1p(total_rise) + beyond_cap + summing + softmax.roundoff
-    lse_bound += probs.roundoff - np.log(kept)  # a kernel may add up P after rounding it
-    lse_bound += 4 * softmax.roundoff * (np.abs(shift) + np.abs(log_sum))
-    return bound, np.where(block.row_max == -np.inf, 0, lse_bound)
+    lse = np.log1p(rise.sum(1, keepdims=True)) + beyond_cap + of_sum + softmax.roundoff
+    lse += probs.roundoff - np.log(kept)  # a kernel may add up P after rounding it
+    lse += 4 * softmax.roundoff * (np.abs(shift) + np.abs(log_sum))
+    lse[block.row_max == -np.inf] = 0
+    return Terms(rise, lost, kept, weighted_v, arithmetic, lse)
+
+
+def finite_values(block: Block) -> Array:
+    """V with 0 for NaN and infinity, which matter only if they are visible, and then show."""
+    return np.where(np.isfinite(block.v), block.v, 0)
+
+
+def _out_bound(precision: Precision, block: Block, terms: Terms) -> Array:
+    """The worst case: every weight moves in the direction that hurts most."""
+    probs, output = FORMATS[precision.probs], FORMATS[precision.output]
+    size_v, size_out = np.abs(finite_values(block)), np.abs(block.out)
+    total_rise, total_lost = terms.rise.sum(1, keepdims=True), terms.lost.sum(1, keepdims=True)
+
+    # A weight that moves pulls the output along v - out, and the denominator may have shrunk.
+    bound = (terms.rise[:, :-1] + terms.lost) @ size_v + (total_rise + total_lost) * size_out
+    bound *= (1 + total_rise) / terms.kept
+    bound += probs.roundoff * (terms.weighted_v + size_out) + terms.arithmetic
+    # However wrong the weights are, the result is still an average of V's rows.
+    bound = np.minimum(bound, size_out + 2 * size_v.max(0, initial=0))
+    return np.asarray(bound + output.roundoff * (size_out + bound) + output.underflow)

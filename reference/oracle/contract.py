@@ -1,5 +1,6 @@
 """What a kernel claims: its dtypes, features, precision and limits."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,8 @@ class Limits:
     """The values of D and Dv. Default: any."""
     page_sizes: tuple[int, ...] | None = None
     """The keys in a page. Default: any."""
+    page_multiple: int = 1
+    """The keys in a page are a multiple of this: 256 in FlashAttention-2."""
     query_multiple: int = 1
     """M is a multiple of this."""
     key_multiple: int = 1
@@ -66,7 +69,7 @@ class Limits:
         for name in "max_queries", "max_keys":
             if getattr(self, name) is not None:
                 _positive(name, getattr(self, name))
-        for name in "query_multiple", "key_multiple":
+        for name in "page_multiple", "query_multiple", "key_multiple":
             _positive(name, getattr(self, name))
         for name in "square", "empty_rows":
             arguments.flag(f"limits.{name}", getattr(self, name))
@@ -74,6 +77,17 @@ class Limits:
             if (choice := getattr(self, name)) not in choices:
                 raise ValueError(f"limits.{name} is {choice!r}; choose from {', '.join(choices)}")
         object.__setattr__(self, "always", feature_names(self.always))
+        if any(size % self.page_multiple for size in self.page_sizes or ()):
+            raise ValueError(
+                f"limits.page_sizes is {self.page_sizes}, but limits.page_multiple says that "
+                f"each is a multiple of {self.page_multiple}"
+            )
+
+    def page_size_near(self, wanted: int) -> int:
+        """The size of page that the kernel takes and that is closest to `wanted`."""
+        if self.page_sizes:
+            return nearest(wanted, self.page_sizes)
+        return -(-wanted // self.page_multiple) * self.page_multiple
 
 
 @dataclass(frozen=True)
@@ -108,6 +122,10 @@ def feature_names(features: Any) -> tuple[str, ...]:
         if name not in FEATURES:
             raise ValueError(f"there is no feature {name!r}; choose from {', '.join(FEATURES)}")
     return names
+
+
+def nearest(wanted: int, allowed: tuple[int, ...] | None) -> int:
+    return min(allowed or (wanted,), key=lambda size: abs(math.log(size / wanted)))
 
 
 def _positive(name: str, value: Any) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from attnladder.reference.oracle.case import CONVENTIONS, Case
 from attnladder.reference.oracle.contract import Limits
-from attnladder.reference.oracle.diagnose import Diagnosis
+from attnladder.reference.oracle.diagnosis.diagnose import Diagnosis
 from attnladder.reference.oracle.report import Finding, Report
 from attnladder.reference.oracle.trial import Fault, Subject, Trial
 

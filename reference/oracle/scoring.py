@@ -13,10 +13,10 @@ from attnladder.reference.core.formats import F16, FORMATS, FP8, Array, DType, f
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits, declare
-from attnladder.reference.oracle.draft import Recipe
-from attnladder.reference.oracle.flash import Flash
 from attnladder.reference.oracle.mistakes import MISTAKES, Mistake
-from attnladder.reference.oracle.probes import recipes
+from attnladder.reference.oracle.mistakes.flash import Flash
+from attnladder.reference.oracle.probes.draft import Recipe
+from attnladder.reference.oracle.probes.families import recipes
 from attnladder.reference.oracle.report import Report
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Kernel, Subject

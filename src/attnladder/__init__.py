@@ -21,7 +21,7 @@ from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Limits
 from attnladder.reference.oracle.mistakes import MISTAKES
 from attnladder.reference.oracle.report import Report
-from attnladder.testing import assert_attention_close
+from attnladder.testing import UndeterminedWarning, assert_attention_close
 
 __all__ = [
     "MISTAKES",
@@ -40,6 +40,7 @@ __all__ = [
     "RefusalError",
     "Report",
     "RoundingWarning",
+    "UndeterminedWarning",
     "adapters",
     "assert_attention_close",
     "attention",

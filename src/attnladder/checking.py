@@ -16,8 +16,8 @@ from attnladder.reference.core.formats import Array, DType, short_name
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Contract, Limits, declare
-from attnladder.reference.oracle.draft import Recipe
-from attnladder.reference.oracle.probes import recipes
+from attnladder.reference.oracle.probes.draft import Recipe
+from attnladder.reference.oracle.probes.families import recipes
 from attnladder.reference.oracle.report import Report
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Kernel, Subject

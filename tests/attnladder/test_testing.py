@@ -1,9 +1,14 @@
+import warnings
+
 import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.core.formats import BF16, F16, F32
+from attnladder.reference.core.formats import BF16, E4M3FN, E5M2, F16, F32
 from support.cases import qkv
+from support.kernels import backwards_in_base_2, one_key_at_a_time, split_keys, sums_rounded_probs
+
+pytestmark = pytest.mark.filterwarnings("error::attnladder.UndeterminedWarning")
 
 
 @pytest.mark.parametrize("layout", ["bhsd", "bshd"])
@@ -42,3 +47,83 @@ def test_nan_in_the_inputs_never_passes():
     v[0, 0, 0] = np.nan
     with pytest.raises(AssertionError, match="the inputs hold NaN"):
         al.assert_attention_close(al.attention(q, k, v), q, k, v)
+
+
+def long_call(dtype, keys, queries=2, dim=64):
+    arrays = qkv(1, queries, keys, dim, dtype=dtype)
+    return arrays, sums_rounded_probs(*arrays)
+
+
+@pytest.mark.parametrize(("dtype", "keys"), [(E4M3FN, 32768), (E5M2, 4096)], ids=str)
+def test_a_long_fp8_row_is_judged_as_a_whole(dtype, keys):
+    (q, k, v), out = long_call(dtype, keys)
+    al.assert_attention_close(out, q, k, v)
+    one_row_lost = out * F16.type([[1], [0]])
+    half_the_keys = al.attention(q, k, v, kv_len=keys // 2)
+    biased = out + np.abs(out).mean()
+    for wrong in 0 * out, out / 2, 1.4 * out, one_row_lost, half_the_keys, biased:
+        with pytest.raises(AssertionError):
+            al.assert_attention_close(wrong, q, k, v)
+    with pytest.raises(AssertionError, match=r"slope against the right answer is 0\.[45]"):
+        al.assert_attention_close(out / 2, q, k, v)
+
+
+def test_a_row_that_fails_as_a_whole_is_named_in_the_caller_s_layout():
+    arrays, out = long_call(E4M3FN, 32768, queries=3)
+    out[0, 0, 2] /= 2
+    with pytest.raises(AssertionError, match=r"row out\[0, 2, 0\] .*1 of 3 rows"):
+        al.assert_attention_close(*(x.swapaxes(1, 2) for x in (out, *arrays)), layout="bshd")
+
+
+def related_tokens(kind, rng, keys=3000, dim=32):
+    """Inputs whose rounding errors are far from independent."""
+    q, k, v = (rng.standard_normal((1, 1, length, dim)) for length in (24, keys, keys))
+    if kind == "values are keys":
+        return q * rng.choice([0.01, 0.1, 1], (24, 1)), k, k
+    if kind == "opposite halves":
+        return q / 50, k, v / 8 + np.sign(np.arange(keys) - keys / 2 + 0.5)[:, None] * v[:, :, :1]
+    if kind == "equal channels":
+        return q, k, v[..., :1].repeat(dim, 3)
+    tokens = rng.zipf(1.3, keys) % keys if kind == "text" else rng.integers(kind, size=keys)
+    return q, k[:, :, tokens], v[:, :, tokens]
+
+
+@pytest.mark.parametrize("dtype", [E4M3FN, E5M2, BF16, F32], ids=str)
+@pytest.mark.parametrize(
+    "kind", [1, 2, 3, 40, "text", "values are keys", "opposite halves", "equal channels"]
+)
+def test_sound_kernels_pass_on_related_tokens(kind, dtype):
+    arrays = [x.astype(dtype) for x in related_tokens(kind, np.random.default_rng(0))]
+    for kernel in backwards_in_base_2, sums_rounded_probs, split_keys, one_key_at_a_time:
+        out, lse = kernel(*arrays, return_lse=True)
+        with warnings.catch_warnings(action="ignore", category=al.UndeterminedWarning):
+            al.assert_attention_close(out, *arrays, lse=lse)
+
+
+def test_rows_that_could_not_have_failed_are_named_in_a_warning():
+    arrays, bias = qkv(1), np.zeros((5, 9), F32)
+    bias[3] = np.finfo(F32).min  # swallows the row's scores
+    with pytest.warns(al.UndeterminedWarning, match=r"1 of 5 rows, such as out\[0, 0, 3\]"):
+        al.assert_attention_close(al.attention(*arrays, bias=bias), *arrays, bias=bias)
+
+
+def test_a_precision_too_coarse_to_decide_warns():
+    arrays, out = long_call(E4M3FN, 8192)
+    with pytest.warns(al.UndeterminedWarning):  # every normalised weight may underflow
+        al.assert_attention_close(0 * out, *arrays, precision="iree")
+
+
+def test_empty_rows_and_zero_values_are_decided():
+    q, k, v = qkv(dtype=E4M3FN)
+    al.assert_attention_close(al.attention(q, k, v, kv_len=0), q, k, v, kv_len=0)
+    al.assert_attention_close(al.attention(q, k, v * 0), q, k, v * 0)
+
+
+@pytest.mark.parametrize("narrow", [F16, BF16], ids=str)
+def test_a_stated_out_dtype_is_held_to(narrow):
+    arrays = qkv(queries=16, keys=64, dim=32, dtype=narrow)
+    out = al.attention(*arrays, out_dtype="f32")
+    al.assert_attention_close(out, *arrays, out_dtype="f32")
+    for wrong in out.astype(narrow), out.astype(narrow).astype(F32):
+        with pytest.raises(AssertionError, match="but out_dtype is f32"):
+            al.assert_attention_close(wrong, *arrays, out_dtype="f32")

@@ -6,7 +6,7 @@ import numpy as np
 
 from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.case import CONVENTIONS
-from attnladder.reference.oracle.flash import Flash
+from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import mistake
 from attnladder.reference.oracle.strides import INT32_RANGE
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from attnladder.reference.core.formats import Array
-from attnladder.reference.oracle.flash import Flash
+from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import TILES, mistake
 
 LN_2 = math.log(2)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from attnladder.reference.core.formats import Array
-from attnladder.reference.oracle.flash import Flash
+from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import TILES, mistake
 
 

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any, Literal
 
 from attnladder.reference.core.formats import FORMATS, DType, float_dtype
-from attnladder.reference.oracle.flash import Flash
+from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.trial import Kernel
 
 TILES = (64, 128, 32, 16, 256, 8, 48, 96, 512)

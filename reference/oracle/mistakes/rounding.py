@@ -19,7 +19,7 @@ from attnladder.reference.core.formats import (
     round_to,
 )
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.oracle.flash import Flash
+from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import mistake
 
 HALVES = ("f16", "bf16")

@@ -6,7 +6,7 @@ import numpy as np
 
 from attnladder.reference.core.formats import Array, float_dtype, round_to
 from attnladder.reference.core.scores import finite_or_zero
-from attnladder.reference.oracle.flash import Flash
+from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import TILES, mistake
 
 

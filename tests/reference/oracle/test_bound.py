@@ -12,6 +12,7 @@ from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 from support.cases import qkv, random_case
+from support.kernels import one_key_at_a_time
 
 
 def ratios(problem, precision, out, lse=None):
@@ -184,3 +185,23 @@ def test_terms_that_are_cut_pass_only_when_that_is_declared():
     problem, cut_score = Problem(q, k, k, scale=1), np.ones((1, 1, 1))
     assert 0.8 < ratios(problem, Precision(product_bits=13), k, cut_score)[1] <= 1
     assert ratios(problem, Precision(product_bits=14), k, cut_score)[1] > 1
+
+
+def one_key_over_equal_others(keys=4096):
+    q, k, v = qkv(1, 8, keys)
+    k[:, :, 1:], v[:] = k[:, :, 1:2], v[:, :, :1]
+    return 3 * q, k, v
+
+
+def test_equal_terms_may_all_round_the_same_way():
+    arrays = one_key_over_equal_others()
+    problem = Problem(*arrays)
+    for out, lse in one_key_at_a_time(*arrays, return_lse=True), online(problem)[:2]:
+        assert max(ratios(problem, Precision(), out, lse)) <= 1
+
+
+def test_equal_weights_alone_or_equal_values_alone_do_not_widen_the_bound():
+    q, k, v = qkv(1, 8, 4096)
+    for arrays in (0 * q, k, 1 + abs(v)), (q / 100, k, np.ones_like(v)):
+        expected = expect(Problem(*arrays), Precision())
+        assert (expected.out_bound < 2.6 * (4096**0.5 + 4) * 2.0**-24 * expected.out).all()

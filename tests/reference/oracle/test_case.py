@@ -6,7 +6,7 @@ import pytest
 import attnladder as al
 from attnladder.reference.core.files import load_arrays, save_arrays
 from attnladder.reference.oracle.contract import FEATURES, declare
-from attnladder.reference.oracle.draft import Recipe
+from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.strides import INT32_RANGE, LAYOUTS, lay_out
 from support.cases import qkv
 

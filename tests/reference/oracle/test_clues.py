@@ -4,7 +4,7 @@ import numpy as np
 
 import attnladder as al
 from attnladder.reference.oracle.case import Case
-from attnladder.reference.oracle.clues import read_back, where_wrong
+from attnladder.reference.oracle.diagnosis.clues import read_back, where_wrong
 from attnladder.reference.oracle.trial import Subject
 from support.cases import qkv
 

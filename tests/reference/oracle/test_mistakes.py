@@ -5,9 +5,9 @@ import pytest
 import attnladder as al
 from attnladder.reference.core.formats import BF16, E4M3FN, F16, F32
 from attnladder.reference.oracle.contract import FEATURES, declare
-from attnladder.reference.oracle.draft import Recipe
-from attnladder.reference.oracle.flash import Flash
-from attnladder.reference.oracle.hypotheses import Hypothesis
+from attnladder.reference.oracle.diagnosis.hypotheses import Hypothesis
+from attnladder.reference.oracle.mistakes.flash import Flash
+from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.scoring import diagnose, probe_cases, usual_tests
 from attnladder.reference.oracle.trial import Subject
 from support.cases import random_case

@@ -9,8 +9,8 @@ from attnladder.reference.core.formats import BF16, E4M3FN, F32, F64, FORMATS, A
 from attnladder.reference.core.fp8 import quantize
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.contract import Contract, declare
-from attnladder.reference.oracle.draft import Recipe
-from attnladder.reference.oracle.patterns import identity
+from attnladder.reference.oracle.probes.draft import Recipe
+from attnladder.reference.oracle.probes.patterns import identity
 from attnladder.reference.oracle.trial import Subject
 from attnladder.tutorials.grader import judging
 from attnladder.tutorials.grader.rubric import Assignment, Part

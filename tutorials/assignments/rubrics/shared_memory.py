@@ -6,7 +6,7 @@ import numpy as np
 
 from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.oracle.contract import declare
-from attnladder.reference.oracle.draft import Recipe
+from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.tutorials.grader import emulating, judging
 from attnladder.tutorials.grader.rubric import Assignment, Part
 from attnladder.tutorials.grader.student import Reply, Student, Wrong

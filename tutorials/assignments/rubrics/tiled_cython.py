@@ -7,7 +7,7 @@ import numpy as np
 
 from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.oracle.contract import declare
-from attnladder.reference.oracle.draft import Recipe
+from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.tutorials.assignments.rubrics.folding import RELATIVE, require_folds
 from attnladder.tutorials.grader import judging
 from attnladder.tutorials.grader.child.cython_build import why_no_cython

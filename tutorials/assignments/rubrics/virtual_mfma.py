@@ -7,7 +7,7 @@ import numpy as np
 from attnladder.reference.core.formats import E4M3FNUZ, F32, Array
 from attnladder.reference.lanes.instructions import INSTRUCTIONS, Layout
 from attnladder.reference.oracle.contract import declare
-from attnladder.reference.oracle.draft import Recipe
+from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.tutorials.assignments import FOLDER
 from attnladder.tutorials.grader import emulating, judging
 from attnladder.tutorials.grader.rubric import Assignment, Part

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from attnladder.reference.core.formats import FP8
-from attnladder.reference.oracle import patterns
-from attnladder.reference.oracle.contract import FEATURES, Contract
-from attnladder.reference.oracle.draft import Recipe, nearest
-from attnladder.reference.oracle.patterns import (
+from attnladder.reference.oracle.contract import FEATURES, Contract, nearest
+from attnladder.reference.oracle.probes import patterns
+from attnladder.reference.oracle.probes.draft import Recipe
+from attnladder.reference.oracle.probes.patterns import (
     comb,
     edges,
     hide,
@@ -178,7 +178,9 @@ def _caches(contract: Contract) -> Iterator[Recipe]:
         yield Recipe(f"{feature}-beyond-kv-len", 60, 100, (comb,), uses, 15, batch=2)
     # Most of the splits of the short sequence are empty.
     yield Recipe("kv-len-long", 1, 2100, WEIGHTS, {"kv_len": (2049, 7)}, batch=2, heads=ONE_HEAD)
-    for size in contract.limits.page_sizes or (1, 5, 16, 64, 256):
+    limits = contract.limits
+    usual = sorted({limits.page_size_near(size) for size in (1, 5, 16, 64, 256, 768)})
+    for size in limits.page_sizes or usual:
         yield Recipe(f"pages-of-{size}", 9, max(3 * size, 150), WEIGHTS, {"paged": size}, batch=2)
     yield Recipe("page-0-shared", 3, 150, (*WEIGHTS, patterns.page_0), {"paged": None}, batch=2)
     yield Recipe("many-pages", 1, 4400, WEIGHTS, {"paged": 16}, heads=ONE_HEAD)

@@ -8,7 +8,7 @@ import numpy as np
 
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits
-from attnladder.reference.oracle.draft import fit_lengths
+from attnladder.reference.oracle.probes.draft import fit_lengths
 from attnladder.reference.oracle.trial import Subject, Trial
 
 MOST_CALLS = 120

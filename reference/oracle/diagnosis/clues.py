@@ -7,7 +7,7 @@ import numpy as np
 
 from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.case import Case
-from attnladder.reference.oracle.hypotheses import wrong_elements
+from attnladder.reference.oracle.diagnosis.hypotheses import wrong_elements
 from attnladder.reference.oracle.trial import Fault, Subject, Trial
 
 MOST_READBACKS = 32

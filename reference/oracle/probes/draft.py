@@ -10,7 +10,7 @@ import numpy as np
 
 from attnladder.reference.core.formats import F16, F32, F64, FORMATS, FP8, Array, DType
 from attnladder.reference.oracle.case import Case
-from attnladder.reference.oracle.contract import Contract, Limits
+from attnladder.reference.oracle.contract import Contract, Limits, nearest
 from attnladder.reference.oracle.strides import LAYOUTS
 from attnladder.reference.problem import Problem
 
@@ -74,10 +74,6 @@ def fit_lengths(queries: int, keys: int, limits: Limits, page_size: int = 1) -> 
     )
 
 
-def nearest(wanted: int, allowed: tuple[int, ...] | None) -> int:
-    return min(allowed or (wanted,), key=lambda size: abs(math.log(size / wanted)))
-
-
 class Draft:
     """A case in the making. Patterns edit `q`, `k`, `v` and `options`; `finish` rounds them."""
 
@@ -88,7 +84,7 @@ class Draft:
         self.page_size = 1
         if "paged" in self.uses:
             self.uses.setdefault("kv_len", None)
-            self.page_size = nearest(self.uses["paged"] or 16, limits.page_sizes)
+            self.page_size = limits.page_size_near(self.uses["paged"] or 16)
         self.queries, self.keys = fit_lengths(recipe.queries, recipe.keys, limits, self.page_size)
         self.batch, self.heads = recipe.batch, recipe.heads[0]
         self.dim = nearest(recipe.dim, limits.head_sizes)

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from attnladder.reference.core.precision import presets
-from attnladder.reference.oracle import clues
 from attnladder.reference.oracle.contract import Limits
-from attnladder.reference.oracle.hypotheses import (
+from attnladder.reference.oracle.diagnosis import clues
+from attnladder.reference.oracle.diagnosis.hypotheses import (
     Hypothesis,
     Support,
     best_hypothesis,
     passes_under,
     wrong_elements,
 )
+from attnladder.reference.oracle.diagnosis.shrink import shrink
 from attnladder.reference.oracle.mistakes import MISTAKES
 from attnladder.reference.oracle.report import Finding
-from attnladder.reference.oracle.shrink import shrink
 from attnladder.reference.oracle.trial import Fault, Subject, Trial
 
 ATTEMPTS = 5  # how many failed trials the whole library is tried on

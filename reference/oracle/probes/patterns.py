@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from attnladder.reference.core.formats import F16, F32, FORMATS, FP8, Array
-from attnladder.reference.oracle.draft import Draft, Pattern
+from attnladder.reference.oracle.probes.draft import Draft, Pattern
 
 # V chosen so that the output is the weights.
 

@@ -1,0 +1,1 @@
+"""From the probes that failed to a finding for each cause."""
