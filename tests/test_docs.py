@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 from attnladder.reference.ir.dialects import OPS
-from attnladder.reference.ir.syntax.functions import KINDS
+from attnladder.reference.ir.modules.function_parser import KINDS
 from attnladder.rungs import RUNGS
 from support import ROOT, peer
 

@@ -17,7 +17,7 @@ from attnladder.reference.core.formats import (
     Array,
     DType,
 )
-from attnladder.reference.ir.numerics import elementwise
+from attnladder.reference.ir.core.numerics import elementwise
 from attnladder.reference.problem import Problem
 
 FORMAT_CODES = {dtype: code for code, dtype in enumerate((F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2))}

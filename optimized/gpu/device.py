@@ -14,7 +14,7 @@ from attnladder.optimized.gpu import call, nvidia_plans, plans
 from attnladder.optimized.gpu.launch import Plan, launches
 from attnladder.optimized.gpu.tensor_map import encode_tensor_map
 from attnladder.reference.core.formats import F32, Array, DType
-from attnladder.reference.ir.numerics import stored
+from attnladder.reference.ir.core.numerics import stored
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem, Result

@@ -12,17 +12,20 @@ import numpy as np
 
 from attnladder import hints, rungs
 from attnladder.reference.core.formats import F64, Array
-from attnladder.reference.ir import inputs, numerics
-from attnladder.reference.ir.dialects import OPS, fused
-from attnladder.reference.ir.interpreter import Interpreter
-from attnladder.reference.ir.materialised import materialised
-from attnladder.reference.ir.passes.lift_attention import Lifted, lift_attention
-from attnladder.reference.ir.passes.lifting.swallowed import SwallowedRows
+from attnladder.reference.ir.core import numerics
+from attnladder.reference.ir.core.ssa import Function, Value
+from attnladder.reference.ir.core.types import FLOATS
+from attnladder.reference.ir.dialects import OPS
+from attnladder.reference.ir.dialects.fused import fused_op
+from attnladder.reference.ir.inputs import binding
+from attnladder.reference.ir.inputs.random_inputs import Dims, random_arguments
+from attnladder.reference.ir.lifting.lift_attention import Lifted, lift_attention
+from attnladder.reference.ir.lifting.swallowed import SwallowedRows
+from attnladder.reference.ir.modules.module_printer import to_text
+from attnladder.reference.ir.modules.reader import MAX_CHARACTERS, examples, read_function
+from attnladder.reference.ir.ops.full_interpreter import Interpreter
+from attnladder.reference.ir.passes.materialised import materialised
 from attnladder.reference.ir.passes.pipeline import read_steps, run_steps
-from attnladder.reference.ir.printing import to_text
-from attnladder.reference.ir.reader import MAX_CHARACTERS, examples, read_function
-from attnladder.reference.ir.ssa import Function, Value
-from attnladder.reference.ir.types import FLOATS
 
 INTERPRETER = "interpreter"
 
@@ -60,7 +63,7 @@ class Program:
         results = ", ".join(str(value.type) for value in self.function.body.yielded)
         return f"<Program @{self.name}({arguments}) -> ({results})>"
 
-    def random_inputs(self, seed: int = 0, dims: inputs.Dims = None) -> tuple[Array, ...]:
+    def random_inputs(self, seed: int = 0, dims: Dims = None) -> tuple[Array, ...]:
         """Arguments to try: normal floats, a small scale, masks, and lengths within the cache.
 
         Args:
@@ -68,7 +71,7 @@ class Program:
             dims: The sizes written `?`: one for each in order, or a dict from "arg0", "arg1", ...
                 to theirs. One number, 20 by default, is for all, as nearly as the ops allow.
         """
-        return tuple(inputs.random_arguments(self.function, self.lifted.function, seed, dims))
+        return tuple(random_arguments(self.function, self.lifted.function, seed, dims))
 
     def run(self, *args: Any, rung: str = "auto") -> tuple[Array, ...]:
         """The function's results, with its attention computed by `rung`.
@@ -86,7 +89,7 @@ class Program:
                     f"rung {rung!r} cannot take this program: {reason}. "
                     "These can: exact, interpreter"
                 )
-        arguments = inputs.bind(self.function, args)
+        arguments = binding.bind(self.function, args)
         if rung in ("exact", INTERPRETER):
             return self.run_partly_lifted(arguments, rung)
         swallowed = SwallowedRows(self.lifted.sites)
@@ -99,7 +102,7 @@ class Program:
 
         A loop, a call or a `linalg.generic` counts as one op.
         """
-        arguments = inputs.bind(self.function, args)
+        arguments = binding.bind(self.function, args)
         traced = []
 
         def watch(value: Value, array: Array) -> Array:
@@ -123,7 +126,7 @@ class Program:
         function = read_function(to_text(done.function), "<after the passes>", self.name)
         return Program(function, done.notes)
 
-    def materialised(self, dims: inputs.Dims = None) -> dict[str, int]:
+    def materialised(self, dims: Dims = None) -> dict[str, int]:
         """The bytes of each tensor that is made between the arguments and the results, by name.
 
         This is a model (see `docs/passes.md`). `dims` is as for `random_inputs`.
@@ -131,7 +134,7 @@ class Program:
         return materialised(self.function, dims)
 
     def run_partly_lifted(
-        self, arguments: list[Array], rung: str, observe: fused.Observer | None = None
+        self, arguments: list[Array], rung: str, observe: fused_op.Observer | None = None
     ) -> tuple[Array, ...]:
         """`run` on checked arguments, leaving to the interpreter whatever was not lifted."""
         if rung == "exact":
@@ -140,9 +143,9 @@ class Program:
             function = self.function if rung == INTERPRETER else self.lifted.function
             attend = partial(hints.attend, "online" if rung == INTERPRETER else rung)
             observed = replace(
-                OPS[fused.ATTENTION], evaluate=partial(fused.evaluate, observe=observe)
+                OPS[fused_op.ATTENTION], evaluate=partial(fused_op.evaluate, observe=observe)
             )
-            results = Interpreter(OPS | {fused.ATTENTION: observed}, attend=attend).run(
+            results = Interpreter(OPS | {fused_op.ATTENTION: observed}, attend=attend).run(
                 function, arguments
             )
         return tuple(_owned(result, arguments) for result in results)

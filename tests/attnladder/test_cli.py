@@ -14,8 +14,8 @@ import attnladder as al
 from attnladder.cli import main
 from attnladder.climb import fitting
 from attnladder.reference.core import files
-from attnladder.reference.ir.dialects import fused_call
-from attnladder.reference.ir.reader import examples
+from attnladder.reference.ir.dialects.fused import fused_call
+from attnladder.reference.ir.modules.reader import examples
 from attnladder.rungs import RUNGS
 from support.modules import Module
 

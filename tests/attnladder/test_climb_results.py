@@ -10,7 +10,7 @@ import attnladder as al
 from attnladder.climb.checking import SiteCheck
 from attnladder.climb.recording import recorded
 from attnladder.climb.report import Climb
-from attnladder.reference.ir.reader import examples
+from attnladder.reference.ir.modules.reader import examples
 from attnladder.rungs import RUNGS
 from support.lifting import Small, quick_climb
 from support.linalg_attention import score_region

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.ir.passes.lifting.swallowed import rows_text
+from attnladder.reference.ir.lifting.swallowed import rows_text
 from support.modules import Module
 
 QUERIES, KEYS, DIM, PADDED = 8, 8, 16, 2

@@ -64,7 +64,9 @@ def test_empty_and_mismatched_dynamic_sizes(rung):
 
 @pytest.mark.parametrize("rung", ["exact", "interpreter", "cpu"])
 def test_an_output_of_the_wrong_size_is_refused_on_every_rung(rung):
-    text = al.reference.ir.reader.examples()["fp8_cache"].replace("empty(%queries)", "empty(%keys)")
+    text = al.reference.ir.modules.reader.examples()["fp8_cache"].replace(
+        "empty(%queries)", "empty(%keys)"
+    )
     program = al.parse(text)
     with pytest.raises(al.IRError, match=r"loop (d2|m)"):
         program.run(*program.random_inputs(dims=[2, 5, 5]), rung=rung)

@@ -63,7 +63,7 @@ INTERPRETER_OPS = {
     ),
     "attnladder-and-pytorch": WrongAnswer(
         {
-            "as np\n": "as np\nimport torch\nfrom attnladder.reference.ir import numerics\n",
+            "as np\n": "as np\nimport torch\nfrom attnladder.reference.ir.core import numerics\n",
             _DOT: "numerics.matmul(a, b)",
             **_before(_WEIGHTS, "torch.softmax(x)"),
         },

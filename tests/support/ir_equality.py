@@ -1,7 +1,7 @@
 """Whether two functions are the same IR. It compares the objects, and owes the printer nothing."""
 
-from attnladder.reference.ir.attributes import Constant, DenseArray
-from attnladder.reference.ir.ssa import Function
+from attnladder.reference.ir.core.attributes import Constant, DenseArray
+from attnladder.reference.ir.core.ssa import Function
 
 
 def difference(first, second):

@@ -7,10 +7,11 @@ import numpy as np
 
 import attnladder as al
 from attnladder.reference.core.files import load_arrays
-from attnladder.reference.ir.dialects import OPS, iree
-from attnladder.reference.ir.interpreter import Interpreter
-from attnladder.reference.ir.loops import along_loops, loop_sizes
-from attnladder.reference.ir.ssa import Block
+from attnladder.reference.ir.core.loops import along_loops, loop_sizes
+from attnladder.reference.ir.core.ssa import Block
+from attnladder.reference.ir.dialects import OPS
+from attnladder.reference.ir.dialects.iree import iree_spec
+from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
@@ -59,7 +60,7 @@ class Judge:
         body = program.function.body
         self.op = op = next(op for op in body.ops if op.name.endswith("attention"))
         self.program = cut_after(program, op)
-        self.groups, self.maps = iree.loop_groups(op), iree.operand_maps(op)
+        self.groups, self.maps = iree_spec.loop_groups(op), iree_spec.operand_maps(op)
 
         # The bound knows nothing of earlier keys, so a state that is an argument starts empty.
         empty = dict(zip(op.operands[-3:], (0, -3e38, 0), strict=True)) if self.maps.row_max else {}
@@ -75,8 +76,8 @@ class Judge:
         if value is self.op.result:
             arrays = [self.interpreter.values[operand] for operand in self.op.operands]
             self.sizes = loop_sizes(self.op, [x.shape for x in arrays])
-            problem = self._problem(iree.by_operand(self.op, arrays))
-            self.expected = expect(problem, iree.precision(self.op))
+            problem = self._problem(iree_spec.by_operand(self.op, arrays))
+            self.expected = expect(problem, iree_spec.precision(self.op))
         return array
 
     def _matrices(self, array, map, rows, columns):
@@ -113,7 +114,7 @@ class Judge:
                 for x, map in zip(results[1:], self.maps[-2:], strict=True)
             )
             out[rows] /= row_sum[:, None]
-            lse = (row_max - iree.fp8_offset(self.op)) / iree.log_base_factor(self.op)
+            lse = (row_max - iree_spec.fp8_offset(self.op)) / iree_spec.log_base_factor(self.op)
             lse = compare(lse + np.log(row_sum), expected.lse[rows], expected.lse_bound[rows])
             assert lse.ok, lse.explain("lse")
         found = compare(out[rows], expected.out[rows], expected.out_bound[rows])

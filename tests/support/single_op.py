@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import attnladder as al
-from attnladder.reference.ir.types import ELEMENT_DTYPES, FLOATS
+from attnladder.reference.ir.core.types import ELEMENT_DTYPES, FLOATS
 
 
 def typed(element):

@@ -8,8 +8,8 @@ import re
 import numpy as np
 
 import attnladder as al
-from attnladder.reference.ir.printing import to_text
-from attnladder.reference.ir.types import FLOATS
+from attnladder.reference.ir.core.types import FLOATS
+from attnladder.reference.ir.modules.module_printer import to_text
 from support.ir_equality import difference
 from support.single_op import f32, tensor_type
 

@@ -1,50 +1,6 @@
-"""The table from an op's name to its definition, gathered from the dialects' files."""
+"""The table from an op's name to its definition, gathered from each family of dialects."""
 
-from attnladder.reference.ir.definition import OpDefinition
-from attnladder.reference.ir.dialects import (
-    affine,
-    arith,
-    casts,
-    check,
-    flow,
-    forall,
-    func,
-    fused,
-    hal,
-    iree_attention,
-    iree_gather,
-    linalg,
-    linalg_named,
-    math,
-    migraphx,
-    reshapes,
-    scf,
-    slices,
-    tensor,
-    tosa,
-    util,
-)
+from attnladder.reference.ir.dialects import fused, iree, migraphx, tosa, upstream
+from attnladder.reference.ir.ops.definition import OpDefinition
 
-OPS: dict[str, OpDefinition] = {
-    **affine.OPS,
-    **arith.OPS,
-    **casts.OPS,
-    **check.OPS,
-    **flow.OPS,
-    **forall.OPS,
-    **func.OPS,
-    **fused.OPS,
-    **hal.OPS,
-    **iree_attention.OPS,
-    **iree_gather.OPS,
-    **linalg.OPS,
-    **linalg_named.OPS,
-    **math.OPS,
-    **migraphx.OPS,
-    **reshapes.OPS,
-    **scf.OPS,
-    **slices.OPS,
-    **tensor.OPS,
-    **tosa.OPS,
-    **util.OPS,
-}
+OPS: dict[str, OpDefinition] = upstream.OPS | iree.OPS | migraphx.OPS | tosa.OPS | fused.OPS

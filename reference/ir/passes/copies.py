@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from attnladder.reference.ir.attributes import AffineMap
-from attnladder.reference.ir.dialects import linalg, reshapes
-from attnladder.reference.ir.passes.builder import Builder, Indexed
-from attnladder.reference.ir.ssa import Op, Value
+from attnladder.reference.ir.core.attributes import AffineMap
+from attnladder.reference.ir.core.ssa import Op, Value
+from attnladder.reference.ir.dialects.upstream import linalg, reshapes
+from attnladder.reference.ir.rewriting.builder import Builder, Indexed
 
 
 class Copy(NamedTuple):

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from attnladder.reference.core.formats import FP8
-from attnladder.reference.ir.dialects import iree
-from attnladder.reference.ir.passes.attention import Attention
-from attnladder.reference.ir.passes.builder import Builder, Indexed, element_type
-from attnladder.reference.ir.passes.scalars import BIT, F32
-from attnladder.reference.ir.ssa import Op, Value
+from attnladder.reference.ir.core.ssa import Op, Value
+from attnladder.reference.ir.dialects.iree import iree_spec
+from attnladder.reference.ir.passes.iree_parts import Attention
+from attnladder.reference.ir.rewriting.builder import Builder, Indexed, element_type
+from attnladder.reference.ir.rewriting.scalar_builder import BIT, F32
 
 
 def decompose(builder: Builder, op: Op) -> list[Value]:
@@ -40,7 +40,7 @@ def decompose(builder: Builder, op: Op) -> list[Value]:
 
     kept_acc = steps.combine("%kept_acc", "arith.mulf", {"%share": rescale}, old_acc)
     probs = builder.converted("%narrow_probs", probs, element_type(v.value), loop_names)
-    acc = steps.contract("%new_acc", probs, v, kept_acc, iree.pv_attrs(op))
+    acc = steps.contract("%new_acc", probs, v, kept_acc, iree_spec.pv_attrs(op))
     return [acc.value, row_max.value, row_sum.value]
 
 
@@ -49,8 +49,8 @@ class _Steps:
 
     def __init__(self, builder: Builder, op: Op) -> None:
         self.builder, self.op, self.attention = builder, op, Attention.of(op)
-        self.score_type = iree.score_type(op)
-        self.in_base_2 = iree.log_base_factor(op) != 1
+        self.score_type = iree_spec.score_type(op)
+        self.in_base_2 = iree_spec.log_base_factor(op) != 1
 
     def _generic(
         self,
@@ -102,13 +102,13 @@ class _Steps:
         loops = attention.score_loops
         sizes = [attention.length(builder, loop) for loop in loops]
         zeros = builder.filled("%zeros", builder.constant("%zero", 0, self.score_type), sizes)
-        scores = self.contract("%scores", q, k, Indexed(zeros, loops), iree.qk_attrs(self.op))
+        scores = self.contract("%scores", q, k, Indexed(zeros, loops), iree_spec.qk_attrs(self.op))
 
         if is_fp8:
             scores = self._scaled("%scaled_scores", scores, factor)
         if attention.region.yielded != attention.region.arguments:
             scores = self._generic("%changed_scores", {}, scores, self._through_region)
-        if offset := iree.fp8_offset(self.op):
+        if offset := iree_spec.fp8_offset(self.op):
             constant = Indexed(builder.constant("%fp8_offset", offset, self.score_type), ())
             scores = self.combine("%offset_scores", "arith.addf", {"%offset": constant}, scores)
         if mask:
@@ -120,7 +120,9 @@ class _Steps:
             return number
         # The constant is wide, so that `exact`, which skips each rounding, sees its digits.
         wide = number.type if number.type.bits > F32.bits else F32
-        log2_e = self.builder.cast(self.builder.constant("%log2_e", iree.LOG2_E, wide), number.type)
+        log2_e = self.builder.cast(
+            self.builder.constant("%log2_e", iree_spec.LOG2_E, wide), number.type
+        )
         return self.builder.scalar(name, op_name, number, log2_e)
 
     def _scaled(self, name: str, tensor: Indexed, factor: Value) -> Indexed:

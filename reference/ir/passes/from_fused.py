@@ -11,16 +11,18 @@ from itertools import takewhile
 
 import numpy as np
 
-from attnladder.reference.ir.dialects import arith, fused_spec, iree
-from attnladder.reference.ir.dialects.fused_spec import Clause, Kind
-from attnladder.reference.ir.indices import INDEX
-from attnladder.reference.ir.passes.attention import Attention
-from attnladder.reference.ir.passes.builder import Builder, Indexed, element_type
+from attnladder.reference.ir.core.ssa import Block, Op, Value
+from attnladder.reference.ir.core.types import Type
+from attnladder.reference.ir.dialects.fused import fused_spec
+from attnladder.reference.ir.dialects.fused.fused_spec import Clause, Kind
+from attnladder.reference.ir.dialects.iree import iree_spec
+from attnladder.reference.ir.dialects.upstream import arith
+from attnladder.reference.ir.ops.indices import INDEX
 from attnladder.reference.ir.passes.fused_loops import FusedLoops
-from attnladder.reference.ir.passes.rewriting import Obstacle
-from attnladder.reference.ir.passes.scalars import BIT, F32, stem
-from attnladder.reference.ir.ssa import Block, Op, Value
-from attnladder.reference.ir.types import Type
+from attnladder.reference.ir.passes.iree_parts import Attention
+from attnladder.reference.ir.rewriting.builder import Builder, Indexed, element_type
+from attnladder.reference.ir.rewriting.rules import Obstacle
+from attnladder.reference.ir.rewriting.scalar_builder import BIT, F32, stem
 
 _ARITHMETIC = {
     Kind.MULTIPLY: ("%scaled", "arith.mulf"),
@@ -57,8 +59,10 @@ def restated(builder: Builder, op: Op, loops: FusedLoops) -> Attention:
         mask = _as_floats(builder, loops.tensor(steps.pop()), wide)
 
     out = loops.empty(loops.named(*fused_spec.MATRIX_LOOPS[Kind.OUT]), type)
-    operands = iree.Operands(q, k, v, Indexed(scale, ()), mask, out)
-    attention = Attention(operands, Block(), {iree.CONFIG: {iree.USE_EXP2: False}}, op.location)
+    operands = iree_spec.Operands(q, k, v, Indexed(scale, ()), mask, out)
+    attention = Attention(
+        operands, Block(), {iree_spec.CONFIG: {iree_spec.USE_EXP2: False}}, op.location
+    )
     summed_over = fused_spec.DIM, fused_spec.KEYS, fused_spec.V_DIM
     if attention.inner_groups != tuple(map(loops.named, summed_over)):
         raise Obstacle(op, "stays: it repeats Q, K or V in a way that IREE's maps cannot express")
@@ -136,7 +140,7 @@ def _region(
                 )
         return [score]
 
-    return builder.region([Value(type, "%score")], body, iree.YIELD)
+    return builder.region([Value(type, "%score")], body, iree_spec.YIELD)
 
 
 def _compare(builder: Builder, predicate: str, a: Value, b: Value) -> Value:

@@ -13,16 +13,16 @@ repeat of K and stores them all.
 from dataclasses import replace
 from itertools import takewhile
 
-from attnladder.reference.ir.config import counts_loops
-from attnladder.reference.ir.dialects.reshapes import reassociation
-from attnladder.reference.ir.passes.attention import Attention
-from attnladder.reference.ir.passes.builder import DIM, Builder, Indexed, element_type
+from attnladder.reference.ir.core.ssa import Op, Value
+from attnladder.reference.ir.dialects.iree.lowering_config import counts_loops
+from attnladder.reference.ir.dialects.upstream.reshapes import reassociation
+from attnladder.reference.ir.inputs.sizes import constant_integer
 from attnladder.reference.ir.passes.copies import Copy, steps_back
-from attnladder.reference.ir.passes.rewriting import Obstacle
-from attnladder.reference.ir.passes.scalars import stem
+from attnladder.reference.ir.passes.iree_parts import Attention
 from attnladder.reference.ir.passes.splitting import Split
-from attnladder.reference.ir.sizes import constant_integer
-from attnladder.reference.ir.ssa import Op, Value
+from attnladder.reference.ir.rewriting.builder import DIM, Builder, Indexed, element_type
+from attnladder.reference.ir.rewriting.rules import Obstacle
+from attnladder.reference.ir.rewriting.scalar_builder import stem
 
 CHOICES = "attention", "producer"
 _INPUTS = "q", "k", "v", "mask"

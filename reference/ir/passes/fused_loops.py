@@ -7,13 +7,12 @@ each tensor is reshaped to one axis for each loop that runs over it.
 from itertools import pairwise
 from typing import NamedTuple
 
-from attnladder.reference.ir import layouts
-from attnladder.reference.ir.dialects import fused_spec
-from attnladder.reference.ir.dialects.fused_spec import Clause
-from attnladder.reference.ir.passes.builder import Builder, Indexed, element_type, tensor_type
-from attnladder.reference.ir.passes.rewriting import Obstacle
-from attnladder.reference.ir.ssa import Op
-from attnladder.reference.ir.types import Type
+from attnladder.reference.ir.core.ssa import Op
+from attnladder.reference.ir.core.types import Type
+from attnladder.reference.ir.dialects.fused import fused_spec, layouts
+from attnladder.reference.ir.dialects.fused.fused_spec import Clause
+from attnladder.reference.ir.rewriting.builder import Builder, Indexed, element_type, tensor_type
+from attnladder.reference.ir.rewriting.rules import Obstacle
 
 
 class Part(NamedTuple):

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from attnladder.reference.ir.dialects import fused_spec, iree
-from attnladder.reference.ir.passes.builder import DIM
+from attnladder.reference.ir.core.ssa import Function
+from attnladder.reference.ir.dialects.fused import fused_spec
+from attnladder.reference.ir.dialects.iree import iree_spec
+from attnladder.reference.ir.lifting.lift_attention import lift_attention
 from attnladder.reference.ir.passes.decompose import decompose
 from attnladder.reference.ir.passes.fuse_broadcast import CHOICES, fuse_broadcast
-from attnladder.reference.ir.passes.lift_attention import lift_attention
-from attnladder.reference.ir.passes.rewriting import Rewritten, Rule, holds, rewrite
 from attnladder.reference.ir.passes.tile import tile
 from attnladder.reference.ir.passes.to_online import to_online
-from attnladder.reference.ir.ssa import Function
+from attnladder.reference.ir.rewriting.builder import DIM
+from attnladder.reference.ir.rewriting.rules import Rewritten, Rule, holds, rewrite
 
 MAX_PASSES = 16  # each `tile` nests the IR deeper
 FUSE_BROADCAST = "fuse-broadcast"
@@ -47,8 +48,8 @@ def _what_there_is(function: Function, missing: str) -> str:
 
 _NEXT_PASS = {
     fused_spec.ATTENTION: "to-online",
-    iree.ATTENTION: "to-online",
-    iree.ONLINE_ATTENTION: "tile or decompose",
+    iree_spec.ATTENTION: "to-online",
+    iree_spec.ONLINE_ATTENTION: "tile or decompose",
 }
 
 
@@ -74,11 +75,12 @@ class Pass:
 PASSES = {
     "lift-attention": Pass(_lift),
     FUSE_BROADCAST: Pass(
-        _at((iree.ATTENTION, iree.ONLINE_ATTENTION), fuse_broadcast, DIM), {"into": _choice}
+        _at((iree_spec.ATTENTION, iree_spec.ONLINE_ATTENTION), fuse_broadcast, DIM),
+        {"into": _choice},
     ),
-    "to-online": Pass(_at((iree.ATTENTION, fused_spec.ATTENTION), to_online)),
-    "tile": Pass(_at((iree.ONLINE_ATTENTION,), tile), {"block_kv": _size}),
-    "decompose": Pass(_at((iree.ONLINE_ATTENTION,), decompose)),
+    "to-online": Pass(_at((iree_spec.ATTENTION, fused_spec.ATTENTION), to_online)),
+    "tile": Pass(_at((iree_spec.ONLINE_ATTENTION,), tile), {"block_kv": _size}),
+    "decompose": Pass(_at((iree_spec.ONLINE_ATTENTION,), decompose)),
 }
 
 

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from attnladder.reference.ir.dialects import iree, reshapes
-from attnladder.reference.ir.passes.attention import Attention
-from attnladder.reference.ir.passes.builder import Builder, Indexed
-from attnladder.reference.ir.passes.scalars import Size, stem
-from attnladder.reference.ir.ssa import Op, Value
+from attnladder.reference.ir.core.ssa import Op, Value
+from attnladder.reference.ir.dialects.iree import iree_spec
+from attnladder.reference.ir.dialects.upstream import reshapes
+from attnladder.reference.ir.passes.iree_parts import Attention
+from attnladder.reference.ir.rewriting.builder import Builder, Indexed
+from attnladder.reference.ir.rewriting.scalar_builder import Size, stem
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Split:
             return Indexed(value, tuple(loops))
 
         split_all: list[Any] = [each and split(each) for each in self.attention.operands]
-        attention = replace(self.attention, operands=iree.Operands(*split_all))
+        attention = replace(self.attention, operands=iree_spec.Operands(*split_all))
         return Split(attention, tuple(self.origins[old] for old in olds))
 
     def _parts(self, original: int) -> list[int]:

@@ -6,15 +6,16 @@ once, which is the point of FlashAttention.
 
 from dataclasses import replace
 
-from attnladder.reference.ir.affine import Arithmetic, ComputedMap, Variable
-from attnladder.reference.ir.config import config_of
-from attnladder.reference.ir.dialects import iree, scf
-from attnladder.reference.ir.indices import INDEX
-from attnladder.reference.ir.passes.attention import Attention
-from attnladder.reference.ir.passes.builder import Builder, Indexed
-from attnladder.reference.ir.passes.rewriting import Obstacle
-from attnladder.reference.ir.passes.scalars import Size, stem
-from attnladder.reference.ir.ssa import Op, Value
+from attnladder.reference.ir.core.affine_maps import Arithmetic, ComputedMap, Variable
+from attnladder.reference.ir.core.ssa import Op, Value
+from attnladder.reference.ir.dialects.iree import iree_spec
+from attnladder.reference.ir.dialects.iree.lowering_config import config_of
+from attnladder.reference.ir.dialects.upstream import scf
+from attnladder.reference.ir.ops.indices import INDEX
+from attnladder.reference.ir.passes.iree_parts import Attention
+from attnladder.reference.ir.rewriting.builder import Builder, Indexed
+from attnladder.reference.ir.rewriting.rules import Obstacle
+from attnladder.reference.ir.rewriting.scalar_builder import Size, stem
 
 DEFAULT_BLOCK_KV = 64
 _STATE = "acc", "max", "sum"
@@ -63,7 +64,7 @@ def _tiled(
 
         region = attention.moved_region(builder, index_among_all_keys)
         one_tile = replace(
-            attention, operands=iree.Operands(q, k, v, scale, mask, *outs), region=region
+            attention, operands=iree_spec.Operands(q, k, v, scale, mask, *outs), region=region
         )
         return _tiled(builder, one_tile, inner_steps, [f"%new_{name}" for name in _STATE])
 

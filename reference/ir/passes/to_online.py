@@ -8,23 +8,24 @@ from dataclasses import replace
 from functools import partial
 
 from attnladder.reference.core.formats import FORMATS
-from attnladder.reference.ir.dialects import fused_spec, iree
-from attnladder.reference.ir.dialects.fused_spec import Kind
-from attnladder.reference.ir.passes.attention import Attention
-from attnladder.reference.ir.passes.builder import Builder, Indexed, element_type
+from attnladder.reference.ir.core.ssa import Op, Value
+from attnladder.reference.ir.core.types import Type
+from attnladder.reference.ir.dialects.fused import fused_spec
+from attnladder.reference.ir.dialects.fused.fused_spec import Kind
+from attnladder.reference.ir.dialects.iree import iree_spec
 from attnladder.reference.ir.passes.from_fused import restated
 from attnladder.reference.ir.passes.fused_loops import FusedLoops
-from attnladder.reference.ir.passes.rewriting import Obstacle
-from attnladder.reference.ir.passes.scalars import stem
-from attnladder.reference.ir.ssa import Op, Value
-from attnladder.reference.ir.types import Type
+from attnladder.reference.ir.passes.iree_parts import Attention
+from attnladder.reference.ir.rewriting.builder import Builder, Indexed, element_type
+from attnladder.reference.ir.rewriting.rules import Obstacle
+from attnladder.reference.ir.rewriting.scalar_builder import stem
 
 
 def to_online(builder: Builder, op: Op) -> list[Value]:
     if op.name == fused_spec.ATTENTION:
         return _from_fused(builder, op)
     attention = Attention.of(op)
-    acc, _, row_sum = _final_state(builder, attention, iree.score_type(op))
+    acc, _, row_sum = _final_state(builder, attention, iree_spec.score_type(op))
     return [_divided(builder, op.result.name, attention, acc, row_sum, attention.operands.out)]
 
 

@@ -16,7 +16,7 @@ from rich.text import Text
 from attnladder.program import Program, from_bytes, load
 from attnladder.reference.core.files import load_arrays
 from attnladder.reference.core.formats import Array
-from attnladder.reference.ir.reader import MAX_CHARACTERS, examples
+from attnladder.reference.ir.modules.reader import MAX_CHARACTERS, examples
 
 File = Annotated[
     str,

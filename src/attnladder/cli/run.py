@@ -12,8 +12,8 @@ import typer
 from attnladder.cli import common
 from attnladder.reference.core.files import save_arrays
 from attnladder.reference.core.formats import short_name
-from attnladder.reference.ir.dialects.check import CheckFailed
-from attnladder.reference.ir.types import shape_text
+from attnladder.reference.ir.core.types import shape_text
+from attnladder.reference.ir.dialects.iree.self_checks import CheckFailed
 
 
 @dataclass

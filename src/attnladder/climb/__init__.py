@@ -16,7 +16,7 @@ from attnladder.climb.recording import recorded
 from attnladder.climb.report import Climb, Row
 from attnladder.program import INTERPRETER, Program
 from attnladder.reference.core.formats import F64, Array
-from attnladder.reference.ir import inputs
+from attnladder.reference.ir.inputs import binding
 from attnladder.rungs import RUNGS
 
 TIMING_SECONDS = 0.05  # a quicker run is repeated, and its best time counts
@@ -30,7 +30,7 @@ def climb(
     top: str | None = None,
 ) -> Climb:
     """`top` is the last rung to try."""
-    arguments = inputs.bind(program.function, args)
+    arguments = binding.bind(program.function, args)
     names = list(RUNGS)[: None if top is None else list(RUNGS).index(top) + 1]
     exact, *others = (Row(name, RUNGS[name].where()) for name in names)
     report = Climb(program.name, {r.rung: r for r in (exact, Row(INTERPRETER, "NumPy"), *others)})

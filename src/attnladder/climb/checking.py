@@ -16,10 +16,10 @@ from attnladder.reference.core.config import NO_SETTINGS
 from attnladder.reference.core.formats import F64, Array, DType
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.ir.dialects.fused_call import Call
-from attnladder.reference.ir.dialects.fused_spec import Kind
-from attnladder.reference.ir.dialects.fused_state import Arrays, OnlineSoftmax
-from attnladder.reference.ir.passes.lift_attention import Site
+from attnladder.reference.ir.dialects.fused.fused_call import Call
+from attnladder.reference.ir.dialects.fused.fused_spec import Kind
+from attnladder.reference.ir.dialects.fused.fused_state import Arrays, OnlineSoftmax
+from attnladder.reference.ir.lifting.lift_attention import Site
 from attnladder.reference.oracle.bound import Expected, expect
 from attnladder.reference.oracle.compare import Comparison, compare
 from attnladder.reference.problem import Problem

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from attnladder.reference.core.formats import Array
+from attnladder.reference.ir.core.ssa import Block, Value
 from attnladder.reference.ir.dialects import OPS
-from attnladder.reference.ir.interpreter import Interpreter, Watch
-from attnladder.reference.ir.passes.lift_attention import Lifted, Site
-from attnladder.reference.ir.ssa import Block, Value
+from attnladder.reference.ir.lifting.lift_attention import Lifted, Site
+from attnladder.reference.ir.ops.full_interpreter import Interpreter, Watch
 
 
 class Run(NamedTuple):

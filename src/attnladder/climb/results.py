@@ -11,8 +11,8 @@ import numpy as np
 from attnladder.reference.core.formats import F32, F64, FORMATS, Array, DType
 from attnladder.reference.core.scores import finite_or_zero
 from attnladder.reference.exact import blocks
-from attnladder.reference.ir.dialects.fused_spec import STATE, Kind
-from attnladder.reference.ir.dialects.fused_state import Arrays, OnlineSoftmax
+from attnladder.reference.ir.dialects.fused.fused_spec import STATE, Kind
+from attnladder.reference.ir.dialects.fused.fused_state import Arrays, OnlineSoftmax
 from attnladder.reference.oracle.bound import Expected
 from attnladder.reference.problem import Problem
 

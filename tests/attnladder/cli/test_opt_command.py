@@ -7,7 +7,7 @@ import pytest
 
 import attnladder as al
 from attnladder import cli
-from attnladder.reference.ir.reader import examples
+from attnladder.reference.ir.modules.reader import examples
 
 
 @pytest.fixture

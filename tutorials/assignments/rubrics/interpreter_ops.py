@@ -8,10 +8,11 @@ import numpy as np
 
 from attnladder.program import parse
 from attnladder.reference.core.formats import BF16, E4M3FN, F16, F32, F64, Array
-from attnladder.reference.ir.dialects import OPS, graph
-from attnladder.reference.ir.interpreter import Interpreter
-from attnladder.reference.ir.reader import examples
-from attnladder.reference.ir.ssa import Op
+from attnladder.reference.ir.core.ssa import Op
+from attnladder.reference.ir.dialects import OPS
+from attnladder.reference.ir.dialects.shared import graph
+from attnladder.reference.ir.modules.reader import examples
+from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.testing import assert_attention_close
 from attnladder.tutorials.grader import judging
 from attnladder.tutorials.grader.rubric import Assignment, Part

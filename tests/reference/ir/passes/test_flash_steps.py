@@ -5,9 +5,10 @@ import pytest
 
 import attnladder as al
 from attnladder.climb import climb
-from attnladder.reference.ir.config import config_of
-from attnladder.reference.ir.dialects import iree, linalg
-from attnladder.reference.ir.reader import examples
+from attnladder.reference.ir.dialects.iree import iree_spec
+from attnladder.reference.ir.dialects.iree.lowering_config import config_of
+from attnladder.reference.ir.dialects.upstream import linalg
+from attnladder.reference.ir.modules.reader import examples
 from attnladder.rungs import RUNGS
 from support.passes import FLASH, assert_same_in_float64, ops, public
 
@@ -15,8 +16,8 @@ NATIVE, VIRTUAL = "MFMA_F32_16x16x32_F8E4M3FNUZ", "VMFMA_F32_16x16x32_F8E4M3FNUZ
 
 
 def key_tiles(program):
-    (op,) = ops(program, iree.ONLINE_ATTENTION)
-    return iree.operands(op).k.type.shape
+    (op,) = ops(program, iree_spec.ONLINE_ATTENTION)
+    return iree_spec.operands(op).k.type.shape
 
 
 @pytest.mark.parametrize(("block_kv", "keys"), [(1, 1), (8, 8), (5, None), (1000, 32)])
@@ -65,10 +66,13 @@ def test_passes_reach_a_function_that_is_called():
 
 def test_the_config_is_kept_and_lands_on_the_two_contractions_alone():
     program, _ = public("iree/cfg_attention")
-    config = iree.decomposition_config(*ops(program, iree.ATTENTION))
-    assert set(config) == {iree.QK_ATTRS, iree.PV_ATTRS, "z"}
+    config = iree_spec.decomposition_config(*ops(program, iree_spec.ATTENTION))
+    assert set(config) == {iree_spec.QK_ATTRS, iree_spec.PV_ATTRS, "z"}
     for passes in "to-online", "to-online,tile":
-        assert iree.decomposition_config(*ops(program.opt(passes), iree.ONLINE_ATTENTION)) == config
+        assert (
+            iree_spec.decomposition_config(*ops(program.opt(passes), iree_spec.ONLINE_ATTENTION))
+            == config
+        )
 
     everything = list(program.opt(*FLASH).function.body.walk())
     generics = (op for op in everything if op.name == linalg.GENERIC and len(op.operands) == 3)
@@ -76,7 +80,7 @@ def test_the_config_is_kept_and_lands_on_the_two_contractions_alone():
     for name, owners in {
         "y": [qk],
         "x": [pv],
-        **{key: [] for key in [*config, iree.CONFIG]},
+        **{key: [] for key in [*config, iree_spec.CONFIG]},
     }.items():
         assert [op for op in everything if name in op.attributes] == owners
 
@@ -86,7 +90,7 @@ def config_with(*changes):
     for old, new in changes:
         assert old in text
         text = text.replace(old, new)
-    return config_of(*ops(al.parse(text), iree.ATTENTION))
+    return config_of(*ops(al.parse(text), iree_spec.ATTENTION))
 
 
 def test_the_example_names_its_instructions_and_tiles():

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.ir.dialects import fused_spec, iree
-from attnladder.reference.ir.dialects.fused_call import Call
+from attnladder.reference.ir.dialects.fused import fused_spec
+from attnladder.reference.ir.dialects.fused.fused_call import Call
+from attnladder.reference.ir.dialects.iree import iree_spec
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from support.passes import FLASH, cut_after, ops, public
@@ -51,8 +52,10 @@ def test_a_lifted_module_goes_on_within_the_bound(name):
     stage = cut_after(lifted, fused)
     values = {step.name: step.array for step in stage.trace(*args)}
     call = Call(fused, [values[operand.name] for operand in fused.operands])
-    (online,) = ops(stage.opt("to-online"), iree.ONLINE_ATTENTION)
-    expected = expect(call.problem, replace(iree.precision(online), output=fused.result.type.dtype))
+    (online,) = ops(stage.opt("to-online"), iree_spec.ONLINE_ATTENTION)
+    expected = expect(
+        call.problem, replace(iree_spec.precision(online), output=fused.result.type.dtype)
+    )
     rows = expected.lse > -np.inf
     for each in "to-online", "tile{block_kv=13}", "decompose":
         stage = stage.opt(each)

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.ir.dialects import iree
-from attnladder.reference.ir.reader import examples
+from attnladder.reference.ir.dialects.iree import iree_spec
+from attnladder.reference.ir.modules.reader import examples
 from support.passes import assert_same_in_float64, ops, public
 
 SMALL, LARGE = 4 * 512 * 8 * 128 * 2, 4 * 8 * 16 * 512 * 128 * 2  # K in f16, at 512 tokens
 
 
 def inputs_of(program):
-    (op,) = ops(program, iree.ATTENTION)
-    return iree.operands(op)
+    (op,) = ops(program, iree_spec.ATTENTION)
+    return iree_spec.operands(op)
 
 
 def test_k_and_v_stay_at_their_small_shape():

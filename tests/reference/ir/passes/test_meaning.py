@@ -3,7 +3,7 @@
 import pytest
 
 import attnladder as al
-from attnladder.reference.ir.dialects import iree
+from attnladder.reference.ir.dialects.iree import iree_spec
 from attnladder.reference.ir.passes.pipeline import PASSES
 from support.ir_equality import difference
 from support.iree_modules import RandomModule
@@ -21,7 +21,7 @@ def test_each_pass_keeps_a_public_module_within_the_bound(name):
             assert difference(stage.function, earlier.function) is None
         else:
             judge.assert_within_bound(stage.run(*judge.args, rung="interpreter"))
-    assert not ops(stage, iree.ATTENTION) + ops(stage, iree.ONLINE_ATTENTION)
+    assert not ops(stage, iree_spec.ATTENTION) + ops(stage, iree_spec.ONLINE_ATTENTION)
     assert_same_in_float64(program, program.opt(*FLASH), args)
 
 

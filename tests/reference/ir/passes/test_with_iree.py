@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.ir.dialects import iree
+from attnladder.reference.ir.dialects.iree import iree_spec
 from support import SHARED, peer
 from support.iree_modules import RandomModule
 from support.passes import FLASH, Judge, ops, public
@@ -75,7 +75,7 @@ def test_iree_runs_it_to_the_same_numbers(name, passes):
     program = judge.program.opt(*FLASH[:passes])
     text = str(program)
     # IREE's CPU backend miscompiles an online_attention whose state is not fresh from a fill.
-    if ops(program, "scf.for") and ops(program, iree.ONLINE_ATTENTION):
+    if ops(program, "scf.for") and ops(program, iree_spec.ONLINE_ATTENTION):
         text = decomposed_by_iree(text)
     judge.assert_within_bound(run_in_iree(text, program, judge.args))
 

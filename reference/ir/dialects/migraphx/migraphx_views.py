@@ -1,0 +1,127 @@
+"""Literals, and the ops that only rearrange elements."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from attnladder.reference.core.formats import Array
+from attnladder.reference.ir.core import numerics
+from attnladder.reference.ir.core.attributes import Constant
+from attnladder.reference.ir.core.ssa import Op
+from attnladder.reference.ir.core.types import SHAPED, shape_text
+from attnladder.reference.ir.dialects.shared import graph
+from attnladder.reference.ir.ops.definition import OpDefinition, Role, require_shape
+from attnladder.reference.ir.ops.full_interpreter import Interpreter
+from attnladder.reference.ir.text import writers
+from attnladder.reference.ir.text.parser import Parser
+
+if TYPE_CHECKING:
+    from attnladder.reference.ir.text.printer import Printer
+
+
+def _parse_literal(parser: Parser, op: Op) -> None:
+    parser.expect("(")
+    op.attributes["value"] = parser.attribute()
+    parser.expect(")")
+    parser.attributes_into(op)
+    parser.expect(":")
+    op.add_result(parser.type())
+
+
+def _write_literal(printer: "Printer", op: Op) -> list[str]:
+    value = printer.attribute(op.attributes["value"])
+    return [
+        f"({value})",
+        printer.dictionary(op, "value"),
+        ":",
+        op.result.type.text.removeprefix(SHAPED),
+    ]
+
+
+def _verify_literal(op: Op) -> None:
+    value = op.attribute("value")
+    if not isinstance(value, Constant):
+        raise ValueError("its value must be `dense<...>`, with a type")
+    if numerics.stored(value.data).size != 1:  # one value fills any shape
+        require_shape(op, value.type.shape)
+    if value.type.dtype != op.result.type.dtype:
+        raise ValueError(f"its value is {value.type}, but its result is {op.result.type}")
+
+
+def _literal(interpreter: Interpreter, op: Op) -> Array:
+    data: Array = op.attributes["value"].data
+    shape = op.result.type.static_shape
+    return data if data.shape == shape else np.broadcast_to(data[(0,) * data.ndim], shape)
+
+
+def _flatten(op: Op, array: Array) -> Array:
+    """A matrix whose rows are the axes before `axis`."""
+    axis = op.integer("axis")
+    if abs(axis) > array.ndim:
+        raise ValueError(f"a {shape_text(array.shape)} tensor has no axis {axis}")
+    return numerics.reshape(array, [math.prod(array.shape[:axis]), math.prod(array.shape[axis:])])
+
+
+def _slice(op: Op, array: Array) -> Array:
+    index: list[Any] = [slice(None)] * array.ndim
+    axes, starts, ends = graph.axes(op), op.integers("starts"), op.integers("ends")
+    if not len(axes) == len(starts) == len(ends):
+        raise ValueError("`axes`, `starts` and `ends` must have the same length")
+    for axis, start, end in zip(axes, starts, ends, strict=True):
+        index[axis] = slice(start, end)
+    return array[(*index, ...)]
+
+
+def _expand(op: Op, array: Array, aligned: list[int]) -> Array:
+    """Give `array` the shape `aligned`, then repeat its axes of length 1 up to `out_lens`."""
+    lens = op.integers("out_lens")
+    require_shape(op, lens)
+    if len(aligned) != len(lens) or any(
+        a not in (1, n) for a, n in zip(aligned, lens, strict=True)
+    ):
+        raise ValueError(f"a {shape_text(array.shape)} does not broadcast to {shape_text(lens)}")
+    return np.broadcast_to(numerics.reshape(array, aligned), lens)
+
+
+def _broadcast(op: Op, array: Array) -> Array:
+    """The operand's first axis lands at `axis`."""
+    before, rank = op.integer("axis"), len(op.integers("out_lens"))
+    if before not in range(max(rank, 1)):
+        raise ValueError(f"the result has no axis {before}")
+    shape = list(array.shape)
+    while len(shape) > rank - before and shape[-1] == 1:
+        shape.pop()
+    return _expand(op, array, [1] * before + shape + [1] * (rank - before - len(shape)))
+
+
+def _multibroadcast(op: Op, array: Array) -> Array:
+    """NumPy's rule, but where the rank grows, the result's zero strides mark the new axes."""
+    lens, strides = op.integers("out_lens"), op.result.type.strides
+    require_shape(op, lens)
+    if strides is not None and len(lens) > array.ndim:
+        kept = [size if stride else 1 for size, stride in zip(lens, strides, strict=True)]
+        if math.prod(kept) == array.size:
+            return _expand(op, array, kept)
+    return _expand(op, array, [1] * (len(lens) - array.ndim) + list(array.shape))
+
+
+# Between a strided type and a tensor. Both hold the same logical array.
+_same_array = replace(graph.view(lambda op, array: array, Role.RESHAPE), write=writers.cast)
+
+OPS = {
+    "literal": OpDefinition(
+        _literal, _verify_literal, 0, Role.CONSTANT, _parse_literal, write=_write_literal
+    ),
+    # What `literal` once was.
+    "constant": OpDefinition(_literal, _verify_literal, 0, Role.CONSTANT, write=writers.functional),
+    "transpose": graph.view(graph.transpose, Role.TRANSPOSE),
+    "reshape": graph.view(lambda op, x: graph.reshape(x, op.integers("dims")), Role.RESHAPE),
+    "flatten": graph.view(_flatten, Role.RESHAPE),
+    "slice": graph.view(_slice),
+    "broadcast": graph.view(_broadcast),
+    "multibroadcast": graph.view(_multibroadcast),
+    "mlir.as.logical.shape": _same_array,
+    "mlir.as.underlying.shape": _same_array,
+}

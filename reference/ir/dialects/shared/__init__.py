@@ -1,0 +1,1 @@
+"""Ops, and parts of ops, that several dialects have in common."""

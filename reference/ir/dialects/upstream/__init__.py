@@ -1,0 +1,31 @@
+"""MLIR's own dialects: `func`, `arith`, `math`, `affine`, `tensor`, `linalg` and `scf`."""
+
+from attnladder.reference.ir.dialects.upstream import (
+    affine,
+    arith,
+    casts,
+    forall,
+    func,
+    linalg,
+    linalg_named,
+    math,
+    reshapes,
+    scf,
+    slices,
+    tensor,
+)
+
+OPS = {
+    **affine.OPS,
+    **arith.OPS,
+    **casts.OPS,
+    **forall.OPS,
+    **func.OPS,
+    **linalg.OPS,
+    **linalg_named.OPS,
+    **math.OPS,
+    **reshapes.OPS,
+    **scf.OPS,
+    **slices.OPS,
+    **tensor.OPS,
+}

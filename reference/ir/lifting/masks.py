@@ -1,0 +1,167 @@
+"""Explaining a mask as edges of the band of visible keys. What is not explained stays dense.
+
+A comparison of integers is followed back to constants, loop indices and run-time values. If the
+condition for keeping key `j` in row `i` then reads
+
+    row_step * i + key_step * j + offset >= 0
+
+with an offset that varies over batches and heads alone, the two steps say which edge it is. A mask
+that is one constant is compared with the band that its outermost visible keys span.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from attnladder.reference.core.formats import Array
+from attnladder.reference.ir.core import numerics
+from attnladder.reference.ir.dialects.fused.fused_spec import Kind
+from attnladder.reference.ir.dialects.fused.layouts import Loops
+from attnladder.reference.ir.dialects.upstream import arith
+from attnladder.reference.ir.lifting import sums
+from attnladder.reference.ir.lifting.nodes import MAX_FOLDED, Node
+from attnladder.reference.ir.lifting.sums import Sum
+from attnladder.reference.ir.lifting.tracing import Tensor
+from attnladder.reference.ir.ops.definition import Role
+from attnladder.reference.problem import Band
+
+# Each is `left - right + this >= 0`, with the sides swapped where the sign is negative.
+_COMPARISONS = {Role.GREATER: (1, -1), Role.GREATER_OR_EQUAL: (1, 0)}
+_CMPI = {"slt": (-1, -1), "sle": (-1, 0), "sgt": (1, -1), "sge": (1, 0)}
+MAX_DEPTH = 6  # of `and` and `or`
+
+
+class Mask(NamedTuple):
+    """An edge with its offset, or a dense mask with its condition."""
+
+    kind: Kind
+    offset: Sum | None = None
+    condition: Tensor | None = None
+
+
+def explained(condition: Tensor, keeps: bool, loops: Loops, depth: int = MAX_DEPTH) -> list[Mask]:
+    """Masks that together keep the keys where `condition` is not zero or, unless `keeps`, is."""
+    masks = _from_ops(condition.source(), keeps, loops, depth)
+    if masks and any(mask.offset for mask in masks):
+        return masks
+    table = sums.table(condition, loops)
+    edges = (
+        None
+        if table is None
+        else _band(numerics.elementwise(lambda x: (x != 0) == keeps, table), loops)
+    )
+    return [Mask(Kind.KEEP if keeps else Kind.HIDE, None, condition)] if edges is None else edges
+
+
+def _from_ops(condition: Tensor, keeps: bool, loops: Loops, depth: int) -> list[Mask] | None:
+    node, role = condition.node, condition.role
+
+    def of_operand(index: int, keeps: bool) -> list[Mask]:
+        return explained(condition.operand(index), keeps, loops, depth - (len(node.operands) > 1))
+
+    if comparison := _comparison(node):
+        sign, extra = comparison
+        left, right = (sums.as_sum(condition.operand(index), loops) for index in (0, 1))
+        if left is None or right is None:
+            return None
+        margin = (left + right * -1) * sign + Sum(constant=extra)
+        edge = _edge(margin if keeps else margin * -1 + Sum(constant=-1), loops)
+        return edge and [edge]
+    if depth == 0:
+        return None
+    if role is Role.CAST and _is_boolean(condition.operand(0)):
+        return of_operand(0, keeps)
+    if role is Role.SELECT:
+        when_set, when_clear = (branch.number for branch in node.operands[1:])
+        if None not in (when_set, when_clear) and bool(when_set) != bool(when_clear):
+            return of_operand(0, keeps == bool(when_set))
+    if node.type.element != "i1":
+        return None
+    if role is Role.NOT or (role is Role.XOR and node.operands[1].number):
+        return of_operand(0, not keeps)
+    if role is (Role.AND if keeps else Role.OR):
+        return of_operand(0, keeps) + of_operand(1, keeps)
+    return None
+
+
+def _comparison(node: Node) -> tuple[int, int] | None:
+    if node.op.name == "arith.cmpi":
+        return _CMPI.get(arith.predicate(node.op))
+    return _COMPARISONS.get(node.role)
+
+
+def _is_boolean(tensor: Tensor) -> bool:
+    """Whether it holds only 0 and 1, so that no cast can turn one into the other."""
+    tensor = tensor.source()
+    node = tensor.node
+    if node.role is Role.CAST and node.type.element != "i1":
+        return _is_boolean(tensor.operand(0))
+    if node.role is Role.SELECT:
+        return {branch.number for branch in node.operands[1:]} <= {0, 1}
+    return node.type.element == "i1" or node.role in _COMPARISONS
+
+
+def _edge(margin: Sum, loops: Loops) -> Mask | None:
+    """The edge that keeps the keys where `margin >= 0`."""
+    row_step, key_step = margin.row_step, margin.key_step
+    queries, keys = sums.matrix_shape(loops)
+    # Along a loop of length 1 the index is 0, so any step will do.
+    if keys == 1:
+        key_step = -row_step or -1
+    if queries == 1 and key_step == 1:
+        row_step = -1
+    readings = {
+        (1, -1): Mask(Kind.CAUSAL, margin),
+        (-1, 1): Mask(Kind.WINDOW, margin * -1),
+        (0, -1): Mask(Kind.KV_LEN, margin + Sum(constant=1)),
+    }
+    return readings.get((row_step, key_step))
+
+
+def _band(visible: Array, loops: Loops) -> list[Mask] | None:
+    """The fewest edges that keep just the keys that are True in each matrix of `visible`."""
+    if not 0 < math.prod(size or 0 for size in sums.matrix_shape(loops)) <= MAX_FOLDED:
+        return None
+    first = visible[(0,) * (visible.ndim - 2)]
+    if not first.any() or (numerics.stored(visible) != first).any():
+        return None
+    queries, keys = first.shape
+    rows = np.flatnonzero(first.any(1))
+    starts, ends = first.argmax(1)[rows], keys - 1 - first[:, ::-1].argmax(1)[rows]
+    band = Band(int(ends.max()) + 1, int((starts - rows).min()), int((ends - rows).max()), queries)
+    everything = Band(keys, -queries, keys, queries)
+
+    def fits(band: Band) -> bool:
+        return bool((band.visible(range(queries), range(keys)) == first).all())
+
+    if not fits(band):
+        return None
+    for name in ("lowest", "kv_len", "highest")[:: -1 if queries == 1 else 1]:
+        wider = band._replace(**{name: getattr(everything, name)})
+        band = wider if fits(wider) else band
+    kinds = Kind.KV_LEN, Kind.WINDOW, Kind.CAUSAL
+    edges = zip(kinds, band[:3], everything[:3], strict=True)
+    return [Mask(kind, Sum(constant=offset)) for kind, offset, limit in edges if offset != limit]
+
+
+def additive(bias: Tensor, loops: Loops, ceiling: float) -> tuple[list[Mask], float] | None:
+    """A bias that is 0 or else one number below `ceiling`: where it is 0, and that number."""
+    bias = bias.source()
+    if bias.role is Role.SELECT:
+        when_set, when_clear = (branch.number for branch in bias.node.operands[1:])
+        if when_set is not None and when_clear is not None and max(when_set, when_clear) == 0:
+            low = min(when_set, when_clear)
+            return (
+                (explained(bias.operand(0), when_set == 0, loops), low) if low < ceiling else None
+            )
+    if (table := sums.table(bias, loops)) is None or not table.size:
+        return None
+    low = float(numerics.stored(table).min())
+    if (
+        low < ceiling
+        and numerics.stored(numerics.elementwise(lambda x: (x == 0) | (x == low), table)).all()
+    ):
+        edges = _band(numerics.elementwise(lambda x: x == 0, table), loops)
+        return (edges, low) if edges else None
+    return None

@@ -1,0 +1,134 @@
+"""Recognising a softmax over the keys, from its last op backwards.
+
+    weights = exp(s - max(s))      probs = weights / sum(weights),  or  exp(s - max - log(sum))
+
+A division may be a product with a reciprocal, and may wait until after the product with V. Views
+may lie anywhere: comparing layouts shows whether each row gets its own max and its own sum.
+"""
+
+from dataclasses import dataclass, field
+
+from attnladder.reference.core.formats import FORMATS
+from attnladder.reference.ir.dialects.fused import layouts
+from attnladder.reference.ir.dialects.fused.layouts import Axis
+from attnladder.reference.ir.dialects.shared import graph as tensor_ops
+from attnladder.reference.ir.lifting.nodes import Node
+from attnladder.reference.ir.lifting.tracing import Tensor
+from attnladder.reference.ir.ops.definition import Role
+from attnladder.reference.ir.rewriting.rules import Obstacle
+
+_EXPONENTIALS = (Role.EXP, Role.EXP2)
+
+
+def division(tensor: Tensor, passed: list[Node]) -> tuple[Tensor, Tensor] | None:
+    """`tensor = numerator / (some sum)`: those two."""
+    if tensor.role not in (Role.DIVIDE, Role.MULTIPLY):
+        return None
+    first, second = (tensor.operand(index).source(passed) for index in (0, 1))
+    if tensor.role is Role.DIVIDE:
+        return (first, second) if second.role is Role.REDUCE_SUM else None
+    for numerator, inverse in (first, second), (second, first):
+        is_quotient = inverse.role is Role.DIVIDE and inverse.node.operands[0].number == 1
+        if is_quotient or inverse.role is Role.RECIPROCAL:
+            total = inverse.operand(int(is_quotient)).source(passed)
+            if total.role is Role.REDUCE_SUM:
+                return numerator, total
+    return None
+
+
+def require_neutral_start(node: Node) -> None:
+    """A reduction in `linalg` goes on from its `outs`."""
+    if node.start is None:
+        return
+    number = node.start.number
+    if node.role is not Role.REDUCE_MAX and number != 0:
+        raise Obstacle(node.op, "adds to something other than zeros")
+    lowest = -FORMATS[node.dtype].largest if node.dtype in FORMATS else 0
+    if node.role is Role.REDUCE_MAX and (number is None or number > lowest):
+        raise Obstacle(node.op, "starts its max from something other than the lowest number")
+
+
+@dataclass
+class Softmax:
+    """A match in progress. Each method returns the logits, or None for what is no softmax."""
+
+    keys: Axis  # the whole of the loop over them
+    nodes: list[Node] = field(default_factory=list)
+    row_max: Tensor | None = None
+    row_sum: Tensor | None = None
+    in_base_2: bool = False
+    subtracts_lse: bool = False
+    rounds_lse: bool = False  # whether it forms max + log(sum), and does not subtract them in turn
+
+    def of_probs(self, probs: Tensor) -> Tensor | None:
+        self.nodes.append(probs.node)
+        if probs.role is Role.SOFTMAX:
+            op = probs.node.op
+            (axis,) = (
+                [op.integer("dimension")] if "dimension" in op.attributes else tensor_ops.axes(op)
+            )
+            if probs.layout[axis] != self.keys:
+                raise Obstacle(op, "does not run over the keys")
+            return probs.operand(0)
+        if probs.role is Role.EXP:
+            return self._of_log_probs(self._source(probs, 0))
+        found = division(probs, self.nodes)
+        return found and self.of_weights(*found)
+
+    def of_weights(self, weights: Tensor, total: Tensor) -> Tensor | None:
+        if weights.role not in _EXPONENTIALS:
+            return None
+        self.nodes.append(weights.node)
+        if self._reduced(total) != weights:
+            raise Obstacle(total.node.op, "does not give each row the sum of its own weights")
+        shifted = self._source(weights, 0)
+        if shifted.role is not Role.SUBTRACT:
+            raise Obstacle(weights.node.op, "is not applied to the scores less their row's max")
+        row_max = self._source(shifted, 1)
+        if row_max.role is not Role.REDUCE_MAX:
+            raise Obstacle(shifted.node.op, "does not subtract the row's max")
+        if self._reduced(row_max) != self._source(shifted, 0):
+            raise Obstacle(row_max.node.op, "does not give each row the max of its own scores")
+        self.row_max, self.row_sum, self.in_base_2 = row_max, total, weights.role is Role.EXP2
+        return shifted.operand(0)
+
+    def _of_log_probs(self, difference: Tensor) -> Tensor | None:
+        """`s - (max + log(sum))`, or `(s - max) - log(sum)`."""
+        if difference.role is not Role.SUBTRACT:
+            return None
+        left, right = self._source(difference, 0), self._source(difference, 1)
+        row_max, total = log_sum(right, self.nodes)
+        if total is None or (weights := self._reduced(total)).role is not Role.EXP:
+            return None
+        logits = self.of_weights(weights, total)
+        wanted = logits and logits.source([]) if row_max else weights.operand(0).source([])
+        if left != wanted or row_max not in (None, self.row_max):
+            raise Obstacle(difference.node.op, "does not take from each row its own log-sum-exp")
+        self.subtracts_lse, self.rounds_lse = True, row_max is not None
+        return logits
+
+    def _source(self, tensor: Tensor, operand: int) -> Tensor:
+        return tensor.operand(operand).source(self.nodes)
+
+    def _reduced(self, reduction: Tensor) -> Tensor:
+        """What `reduction` reduces, which must be along the keys, each of them once."""
+        keys = layouts.regrouped(self.keys, reduction.node.reduced)
+        if keys is not None and not any(key.loop in reduction.loops for key in self.keys):
+            require_neutral_start(reduction.node)
+            operand = reduction.operand(0, keys).source(self.nodes)
+            if all(key.loop in operand.loops for key in self.keys):
+                return operand
+        raise Obstacle(reduction.node.op, "does not run over the keys")
+
+
+def log_sum(tensor: Tensor, passed: list[Node]) -> tuple[Tensor | None, Tensor | None]:
+    """`tensor = addend + log(some sum)`: those two, each None if it is not there."""
+    parts: list[Tensor | None] = [None, tensor]
+    if tensor.role is Role.ADD:
+        parts = [tensor.operand(index).source(passed) for index in (0, 1)]
+    for addend, log in parts, parts[::-1]:
+        if log and log.role is Role.LOG:
+            total = log.operand(0).source(passed)
+            if total.role is Role.REDUCE_SUM:
+                return addend, total
+    return None, None

@@ -1,0 +1,1 @@
+"""Whole files. `reader` goes from text to one function, and `module_printer` goes back."""

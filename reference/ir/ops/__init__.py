@@ -1,0 +1,1 @@
+"""What any op is: its `definition`, and the `full_interpreter` that runs it."""

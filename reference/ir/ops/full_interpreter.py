@@ -1,0 +1,149 @@
+"""The interpreter: look each op up in a table, call its NumPy function, round to its type."""
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from attnladder.reference.core.formats import F32, F64, Array
+from attnladder.reference.ir.core import numerics
+from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
+from attnladder.reference.ir.core.types import FLOATS, Type, shape_text
+from attnladder.reference.ir.errors import IRError
+from attnladder.reference.ir.ops.definition import OpDefinition, Role
+from attnladder.reference.online import online
+from attnladder.reference.problem import Problem, Result
+
+_MOVES_DATA_ONLY = (Role.CONSTANT, Role.RESHAPE, Role.TRANSPOSE, Role.VIEW)
+
+Watch = Callable[[Value, Array], Array]
+
+
+def _unwatched(value: Value, array: Array) -> Array:
+    return array
+
+
+class Interpreter:
+    """Runs a function. Every value is a NumPy array, and a scalar has no axes.
+
+    Only in a region that is written for scalars does a scalar have axes: one for each loop.
+
+    Args:
+        ops: The table from an op's name to its definition.
+        unrounded: The ops whose float results stay in float64, whatever their types say.
+        rounded_anyway: Ops in the regions of those that round all the same.
+        attend: The rung that runs the fused attention op.
+        watch: Sees each value of the function as it is made, and returns the array to go on with.
+    """
+
+    def __init__(
+        self,
+        ops: Mapping[str, OpDefinition],
+        *,
+        unrounded: Container[Op] = (),
+        rounded_anyway: Container[Op] = (),
+        attend: Callable[[Problem], Result] = online,
+        watch: Watch = _unwatched,
+    ) -> None:
+        self.ops, self.unrounded, self.attend, self.watch = ops, unrounded, attend, watch
+        self.rounded_anyway = rounded_anyway
+        self.values: dict[Value, Array] = {}
+        self.shown: list[Array] = []  # the tensors that were printed or checked
+        self.globals: dict[object, Array] = {}  # those that were stored to
+        self.in_float64 = False  # whether the op in hand is one of `unrounded`, or inside one
+        self.loops: Sequence[range] = ()  # the points at which the region in hand is running
+        self.active: Array = np.asarray(True)  # those of them that took the branch in hand
+
+    def run(self, function: Function, arguments: Sequence[Array]) -> tuple[Array, ...]:
+        """The function's results or, if it has none, the tensors that it prints or checks."""
+        self.values, self.shown, self.globals = {}, [], {}
+        with np.errstate(all="ignore"):  # overflow and NaN are results like any other
+            return tuple(self.run_block(function.body, arguments, self.watch) or self.shown)
+
+    def run_block(
+        self, block: Block, arguments: Sequence[Array], watch: Watch = _unwatched
+    ) -> list[Array]:
+        """What the block yields. Each of its values is freed after the last op that reads it."""
+        self.values.update(zip(block.arguments, arguments, strict=True))
+        own = {*block.arguments, *(value for op in block.ops for value in op.results)}
+        last_reader = {value: op for op in block.ops for value in op.values_read() if value in own}
+        outer = self.in_float64
+        for op in block.ops[:-1]:
+            self.in_float64 = (outer or op in self.unrounded) and op not in self.rounded_anyway
+            self._step(op)
+            for value in op.results:
+                self.values[value] = watch(value, self.values[value])
+            for value in op.values_read():
+                if last_reader.get(value) is op:
+                    self.values.pop(value, None)
+        self.in_float64 = outer
+        yielded = [self.values[value] for value in block.yielded]
+        for value in own:
+            self.values.pop(value, None)
+        return yielded
+
+    def run_region(
+        self, region: Block, arguments: Sequence[Array], loops: Sequence[range]
+    ) -> list[Array]:
+        """Run a region written for scalars once, on arrays that hold every point of its loops."""
+        outer, self.loops = self.loops, loops
+        with self.only_where(np.asarray(all(loops))):
+            yielded = self.run_block(region, arguments)
+        self.loops = outer
+        return yielded
+
+    @contextmanager
+    def only_where(self, taken: Array) -> Iterator[None]:
+        """A branch runs at every point, but it can go wrong only at the points that take it."""
+        outer, self.active = self.active, self.active & taken
+        yield
+        self.active = outer
+
+    def first_fault(self, faulty: Array, values: Array) -> int | None:
+        """One of `values` at an active point that is `faulty`, if there is such a point."""
+        faulty, values = np.broadcast_arrays(faulty & self.active, values)
+        return int(values.flat[faulty.argmax()]) if faulty.any() else None
+
+    def _step(self, op: Op) -> None:
+        definition = self.ops[op.name]
+        try:
+            made = definition.evaluate(self, op, *(self.values[value] for value in op.operands))
+            arrays = made if isinstance(made, list) else [made]
+            for value, array in zip(op.results, map(np.asarray, arrays), strict=True):
+                self._check_shape(op, value.type, array)
+                as_it_is = definition.role in _MOVES_DATA_ONLY or definition.any_type
+                self.values[value] = array if as_it_is else self.rounded(array, value.type)
+        except IRError:
+            raise
+        except ValueError as error:
+            raise op.error(str(error)) from None
+
+    def _check_shape(self, op: Op, type: Type, array: Array) -> None:
+        if self.loops and type.shape and op.operands:
+            raise ValueError(f"it makes a {type} in a region that must work on scalars")
+        one_a_point = self.loops and not type.shape  # a tensor without axes counts as a scalar
+        if type.is_tensor and not one_a_point and not type.admits(array.shape):
+            raise ValueError(f"it made a {shape_text(array.shape)}, not a {type}")
+
+    def rounded(self, array: Array, type: Type) -> Array:
+        return numerics.cast(array, F64 if self.in_float64 and type.is_float else type.dtype)
+
+    def widened(self, array: Array) -> Array:
+        """In the type that arithmetic is done in: as in hardware, at least f32 or a byte."""
+        if array.dtype in FLOATS:
+            return numerics.cast(array, F64 if self.in_float64 or array.dtype == F64 else F32)
+        return array if array.dtype.kind in "biu" else numerics.cast(array, np.dtype(np.int8))
+
+
+def pointwise(function: Callable[..., object]) -> Callable[..., Array]:
+    """The `evaluate` of an op that applies a NumPy function to each element."""
+
+    def evaluate(interpreter: Interpreter, op: Op, *arrays: Array) -> Array:
+        return numerics.elementwise(function, *map(interpreter.widened, arrays))
+
+    return evaluate
+
+
+def unchanged(interpreter: Interpreter, op: Op, array: Array) -> Array:
+    """The `evaluate` of a cast: the rounding that follows every op does the work."""
+    return array

@@ -1,1 +1,0 @@
-"""From text to `ssa`: tokens, then types and attributes, then operations."""
