@@ -6,7 +6,7 @@ RESULTS ?= build/gpu-check.json
 BIN := $(VENV)/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 COMPILED := $(shell find optimized/cpu -name '*.pyx' -o -name '*.pxd' -o -name '*.cpp' -o -name '*.hpp' \
-	-o -name '*.h' -o -name CMakeLists.txt)
+	-o -name '*.h' -o -name CMakeLists.txt) optimized/format_codes.h
 
 .PHONY: install demo lab test test-all gpu-check lint images clean
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from attnladder.reference.core.errors import RefusalError
-from attnladder.reference.core.formats import F64, FORMATS, Array, DType
+from attnladder.reference.core.formats import F64, FORMATS, Array, DType, store_as
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
@@ -54,7 +54,7 @@ def exact(problem: Problem) -> Result:
     result = problem.empty_result(dtype)
     with np.errstate(all="ignore"):  # NaN and overflow belong in the result, not in warnings
         for block in blocks(problem):
-            result.out[block.index] = block.out
+            result.out[block.index] = store_as(block.out, dtype)
             result.lse[block.index] = block.lse[:, 0]
             result.row_max[block.index] = block.row_max[:, 0]
     return result

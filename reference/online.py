@@ -8,7 +8,7 @@ weighted by V. When a tile raises the max, one factor corrects both sums.
 import numpy as np
 
 from attnladder.reference.core.errors import RefusalError
-from attnladder.reference.core.formats import F32, F64, FORMATS, Array, round_to
+from attnladder.reference.core.formats import F32, F64, FORMATS, Array, round_to, store_as
 from attnladder.reference.core.precision import Precision, working_precision
 from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
 from attnladder.reference.core.scores import finite_or_zero, logits
@@ -29,7 +29,8 @@ def online(
             for rows in band.query_blocks(block_q):
                 out, lse, row_max = _attend(problem, precision, batch, head, rows, block_kv)
                 index = batch, head, band.q_rows(rows)
-                result.out[index] = round_to(out, precision.output)
+                rounded = store_as(out, precision.output).astype(out.dtype)
+                result.out[index] = store_as(rounded, problem.out_dtype)
                 result.lse[index], result.row_max[index] = lse[:, 0], row_max[:, 0]
     return result
 

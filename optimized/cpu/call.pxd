@@ -3,9 +3,9 @@
 from libcpp.vector cimport vector
 
 
-cdef extern from "formats.h":
-    cdef enum Format:
-        F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, F64, BOOL
+cdef extern from "../format_codes.h":
+    cdef enum Format:  # only those that Cython treats apart from the rest
+        F32, F64
 
 
 cdef struct Tensor:
@@ -15,8 +15,10 @@ cdef struct Tensor:
     Format format
 
 
-cdef struct Band:  # query i sees key j when j < kv_len and lowest <= j - i <= highest
-    Py_ssize_t kv_len, lowest, highest
+cdef struct Band:  # one sequence's lengths and offsets, as reference/core/band.py has them
+    Py_ssize_t kv_len, lowest, highest  # i sees j when j < kv_len and lowest <= j - i <= highest
+    Py_ssize_t q_len
+    Py_ssize_t q_start, kv_start  # the rows of its first query and of its first key
 
 
 cdef struct Span:  # the keys start, ..., stop - 1
@@ -52,6 +54,12 @@ cdef void load_row(const Tensor* tensor, const char* source, Py_ssize_t count,
 cdef inline char* address(const Tensor* tensor, Py_ssize_t batch, Py_ssize_t head,
                           Py_ssize_t row) noexcept nogil:
     return tensor.data + batch * tensor.stride[0] + head * tensor.stride[1] + row * tensor.stride[2]
+
+
+cdef inline char* query_row(Call call, const Tensor* tensor, Py_ssize_t batch, Py_ssize_t head,
+                            Py_ssize_t query) noexcept nogil:
+    """A query's row of Q or of a result."""
+    return address(tensor, batch, head, call.bands[batch].q_start + query)
 
 
 cdef inline Span keys_for(Band band, Py_ssize_t first, Py_ssize_t last) noexcept nogil:

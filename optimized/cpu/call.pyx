@@ -7,24 +7,18 @@ from libc.stdint cimport int64_t, uint8_t, uint16_t
 
 import numpy as np
 
+from attnladder.optimized.format_codes import FORMAT_CODES
 from attnladder.reference.core import formats
+from attnladder.reference.core.errors import ArgumentTypeError
 
-cdef dict FORMAT_OF = {
-    formats.F32: F32,
-    formats.F16: F16,
-    formats.BF16: BF16,
-    formats.E4M3FN: E4M3FN,
-    formats.E4M3FNUZ: E4M3FNUZ,
-    formats.E5M2: E5M2,
-    formats.F64: F64,
-}
+cdef dict CODE_OF = FORMAT_CODES | {np.dtype(np.int64): F64}  # a page table is never widened
 
 # A narrow format has few enough values to list: VALUES[format][bits] is the number they stand for.
-cdef vector[vector[float]] VALUES = vector[vector[float]](F64)
-for dtype in formats.F16, formats.BF16, *formats.FP8:
+cdef vector[vector[float]] VALUES = vector[vector[float]](len(CODE_OF))
+for dtype in [dtype for dtype in CODE_OF if dtype.itemsize <= 2]:
     every_pattern = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}")
     with np.errstate(invalid="ignore"):  # some patterns are signalling NaNs
-        VALUES[FORMAT_OF[dtype]] = every_pattern.view(dtype).astype(np.float32).tolist()
+        VALUES[CODE_OF[dtype]] = every_pattern.view(dtype).astype(np.float32).tolist()
 
 
 cdef void load_row(const Tensor* tensor, const char* source, Py_ssize_t count,
@@ -61,7 +55,7 @@ cdef int describe(Tensor* tensor, array) except -1:
     for axis in range(buffer.ndim):
         tensor.stride[axis] = buffer.strides[axis]
     PyBuffer_Release(&buffer)
-    tensor.format = F32 if buffer.itemsize == 4 else FORMAT_OF.get(array.dtype, BOOL)
+    tensor.format = CODE_OF[array.dtype]
     return 0
 
 
@@ -72,7 +66,7 @@ cdef inline double descale(const Tensor* factors, Py_ssize_t batch, Py_ssize_t h
 cdef inline char* cached_row(Call call, const Tensor* cache, Py_ssize_t batch, Py_ssize_t head,
                              Py_ssize_t key) noexcept nogil:
     if not call.page_table.data:
-        return address(cache, batch, head, key)
+        return address(cache, batch, head, call.bands[batch].kv_start + key)
     cdef int64_t page = (<int64_t*>address(&call.page_table, batch, key // call.page_size, 0))[0]
     return address(cache, page, head, key % call.page_size)
 
@@ -82,7 +76,7 @@ cdef class Call:
 
     def __init__(self, problem, out_dtype=formats.F32):
         if problem.needs_float64:
-            raise TypeError("the compiled rungs work in f32; use the rung 'online' for f64")
+            raise ArgumentTypeError("the compiled rungs work in f32; use the rung 'online' for f64")
         self.problem, self.result = problem, problem.empty_result(out_dtype)
         self.batch, self.heads, self.queries = problem.batch, problem.heads, problem.queries
         self.dim, self.v_dim = problem.dim, problem.v_dim
@@ -94,7 +88,7 @@ cdef class Call:
         self.heads_per_v = problem.heads // (problem.v.shape[1] or 1)
         self.bands.reserve(self.batch)
         for band in problem.bands:
-            self.bands.push_back(Band(band[0], band[1], band[2]))
+            self.bands.push_back(Band(band[0], band[1], band[2], band[3], band[4], band[5]))
 
         describe(&self.q, problem.q)
         describe(&self.k, problem.k)
@@ -117,7 +111,7 @@ cdef class Call:
         if out.dtype is dtype:
             return self.result
         with np.errstate(all="ignore"):  # overflow belongs in the result, not in a warning
-            return self.result._replace(out=out.astype(dtype))
+            return self.result._replace(out=formats.store_as(out, dtype))
 
     cdef float score_scale(self, Py_ssize_t batch, Py_ssize_t head) noexcept nogil:
         cdef double k_descale = descale(&self.k_descale, batch, head // self.heads_per_k)

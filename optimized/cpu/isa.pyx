@@ -2,6 +2,8 @@
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 
+from attnladder.reference.core.errors import ArgumentError
+
 cdef list names = []
 while supported_kernels(len(names)):
     names.append(supported_kernels(len(names)).name.decode())
@@ -14,7 +16,7 @@ cdef const Kernels* kernels_for(isa) except NULL:
     if isa is None:
         return FASTEST
     if isa not in names:
-        raise ValueError(f"isa is {isa!r}; this processor and build run {', '.join(names)}")
+        raise ArgumentError(f"isa is {isa!r}; this processor and build run {', '.join(names)}")
     return supported_kernels(names.index(isa))
 
 

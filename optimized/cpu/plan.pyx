@@ -5,11 +5,12 @@ so one pass over the cache serves every head, and a run of rows covers few posit
 causal diagonal thin. Rows are cut into panels. If that gives too few tasks, the keys are cut too.
 """
 
-from attnladder.optimized.cpu.call cimport keys_for, overlap
+from attnladder.optimized.cpu.call cimport Band, keys_for, overlap
 from attnladder.optimized.cpu.isa cimport DECODE_WIDTH, MAX_BLOCK_KV, kernels_for
 from attnladder.optimized.cpu.pool cimport thread_limit
 
 from attnladder.reference.core import formats
+from attnladder.reference.core.errors import ArgumentError
 
 cdef enum:
     PREFILL_BLOCK_KV = 128
@@ -30,7 +31,7 @@ cdef class Plan(Call):
         Call.__init__(self, problem, dtype if dtype in STORED_DIRECTLY else formats.F32)
         self.kernels = kernels_for(isa)
         if block_kv is not None and not 1 <= block_kv <= MAX_BLOCK_KV:
-            raise ValueError(f"block_kv is {block_kv}; it must be from 1 to {MAX_BLOCK_KV}")
+            raise ArgumentError(f"block_kv is {block_kv}; it must be from 1 to {MAX_BLOCK_KV}")
 
         self.group = gcd(self.heads_per_k, self.heads_per_v) or 1
         self.groups = self.heads // self.group
@@ -46,7 +47,7 @@ cdef class Plan(Call):
         cdef Span keys
         cdef double all_keys = 0
         for band in self.bands:
-            keys = keys_for(band, 0, self.queries - 1)
+            keys = keys_for(band, 0, band.q_len - 1)
             all_keys += keys.stop - keys.start + 16  # loading and storing a row costs 16 keys or so
             self.longest = max(self.longest, keys.stop - keys.start)
         cdef double work = all_keys * self.groups * self.panels * self.width * row_floats
@@ -75,15 +76,18 @@ cdef class Plan(Call):
             if self.unclaimed.compare_exchange_weak(left, left - claimed):
                 break
 
-        task.panels = claimed
-        task.first_row = (in_group - claimed) * self.width
-        task.rows = min(self.rows - task.first_row, claimed * self.width)
         cdef Py_ssize_t index = self.batch * self.groups * self.splits - ceil_div(left, self.panels)
         task.split = index % self.splits
         task.first_head = index // self.splits % self.groups * self.group
         task.batch = index // self.splits // self.groups
 
-        cdef Span used = keys_for(self.bands[task.batch], 0, self.queries - 1)
+        # Panels are counted for the longest sequence, so a shorter one's task may have no rows.
+        cdef Band band = self.bands[task.batch]
+        task.first_row = (in_group - claimed) * self.width
+        task.rows = max(0, min(band.q_len * self.group - task.first_row, claimed * self.width))
+        task.panels = ceil_div(task.rows, self.width)
+
+        cdef Span used = keys_for(band, 0, band.q_len - 1)
         cdef Py_ssize_t share = ceil_div(used.stop - used.start, self.splits)
         cdef Py_ssize_t start = used.start + task.split * share
         task.keys = overlap(used, Span(start, start + share))

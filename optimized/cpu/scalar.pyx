@@ -8,7 +8,7 @@ What it wastes is loads, because every query widens every row of K and V again.
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY, ceilf, expf, logf
 
-from attnladder.optimized.cpu.call cimport Call, Span, address, keys_for, load_row
+from attnladder.optimized.cpu.call cimport Call, Span, keys_for, load_row, query_row
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def cython_scalar(problem):
     cdef Py_ssize_t batch, head, query
     for batch in range(call.batch):
         for head in range(call.heads):
-            for query in range(call.queries):
+            for query in range(call.bands[batch].q_len):
                 PyErr_CheckSignals()
                 with nogil:
                     attend(call, scratch, batch, head, query)
@@ -74,7 +74,7 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
     cdef Py_ssize_t key, d
     cdef float score, logit, correction, prob
     cdef float scale = call.score_scale(batch, head)
-    load_row(&call.q, address(&call.q, batch, head, query), call.dim, q)
+    load_row(&call.q, query_row(call, &call.q, batch, head, query), call.dim, q)
 
     # Both sums are of exp(logit - shift). A sink is a key that comes first and has no value.
     cdef float row_max = call.sink(head), shift = row_max
@@ -113,12 +113,12 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
         for d in range(call.v_dim):
             add(&acc[d], prob * v[d])
 
-    cdef float* out = <float*>address(&call.out, batch, head, query)
+    cdef float* out = <float*>query_row(call, &call.out, batch, head, query)
     cdef double factor = call.value_scale(batch, head) / row_sum.total if row_sum.total else 0
     for d in range(call.v_dim):
         out[d] = <float>(acc[d].total * factor)
-    (<float*>address(&call.lse, batch, head, query))[0] = shift + logf(row_sum.total)
-    (<float*>address(&call.row_max, batch, head, query))[0] = row_max
+    (<float*>query_row(call, &call.lse, batch, head, query))[0] = shift + logf(row_sum.total)
+    (<float*>query_row(call, &call.row_max, batch, head, query))[0] = row_max
     return 0
 
 

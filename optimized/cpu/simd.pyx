@@ -11,7 +11,9 @@ from libc.math cimport INFINITY, expf, logf
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
-from attnladder.optimized.cpu.call cimport F32, Band, Span, Tensor, address, keys_for, overlap
+from attnladder.optimized.cpu.call cimport (
+    F32, Band, Span, Tensor, address, keys_for, overlap, query_row
+)
 from attnladder.optimized.cpu.isa cimport MAX_BLOCK_KV, MAX_WIDTH, PREFETCH_KEYS, Panel, Tile
 from attnladder.optimized.cpu.plan cimport Task
 from attnladder.optimized.cpu.pool cimport Seat, keep_going, run_in_parallel, run_on_team
@@ -43,7 +45,8 @@ cdef int take_tasks(void* job, Seat* seat) except -1 nogil:
     cdef Scratch scratch = (<Job>job).scratch_for(seat.index)
     cdef Task task
     while keep_going(seat) and (<Job>job).next_task(&task):
-        attend(<Job>job, &task, &scratch, seat)
+        if task.rows:
+            attend(<Job>job, &task, &scratch, seat)
     return 0
 
 
@@ -174,7 +177,7 @@ cdef inline bint in_any_order(Job job, const Task* task, Span tile) noexcept nog
     """Whether every query sees the whole tile alike. Then the order of its keys does not matter."""
     cdef Band band = job.bands[task.batch]
     return (not job.bias.data and not job.mask.data and (tile.stop - tile.start) % STREAMS == 0
-            and job.queries - 1 + band.lowest <= tile.start and tile.stop - 1 <= band.highest)
+            and band.q_len - 1 + band.lowest <= tile.start and tile.stop - 1 <= band.highest)
 
 
 cdef inline void list_rows(Job job, const Tensor* cache, Py_ssize_t batch, Py_ssize_t head,
@@ -189,7 +192,8 @@ cdef inline void list_rows(Job job, const Tensor* cache, Py_ssize_t batch, Py_ss
     for stream in range(streams):
         key, listed = tile.start + stream * ((tile.stop - tile.start) // streams), 0
         while listed < count // streams:
-            page, slot = batch, key  # a contiguous cache has one page for each batch
+            # A contiguous cache has one page for each batch.
+            page, slot = batch, job.bands[batch].kv_start + key
             if job.page_table.data:
                 page = (<int64_t*>address(&job.page_table, batch, key // job.page_size, 0))[0]
                 slot = key % job.page_size
@@ -200,13 +204,17 @@ cdef inline void list_rows(Job job, const Tensor* cache, Py_ssize_t batch, Py_ss
             key, listed = key + run, listed + run
 
 
-cdef Tile panel_rows(Job job, const Task* task, const Tensor* tensor, Py_ssize_t first_row,
-                     int count, Span columns, const char** rows) noexcept nogil:
-    """A panel's rows of Q, the bias or the mask. The columns that follow are prefetched."""
+cdef Tile panel_rows(Job job, const Task* task, const Tensor* tensor, Py_ssize_t start,
+                     Py_ssize_t first_row, int count, Span columns,
+                     const char** rows) noexcept nogil:
+    """A panel's rows of Q, the bias or the mask, in which the sequence begins at the row `start`.
+
+    The columns that follow are prefetched.
+    """
     cdef Py_ssize_t r, step = tensor.stride[3], dim = columns.stop - columns.start
     cdef Row row = locate(job, task, first_row)
     for r in range(count):
-        rows[r] = address(tensor, task.batch, row.head, row.query) + columns.start * step
+        rows[r] = address(tensor, task.batch, row.head, start + row.query) + columns.start * step
         rows[count + r] = rows[r] + dim * step
         advance(job, task, &row)
     return Tile(rows, rows + count, count, dim, step, tensor.format)
@@ -219,9 +227,9 @@ cdef bint load_bias(Job job, const Task* task, Py_ssize_t first_row, int count, 
     cdef const char* mask_rows[2 * MAX_WIDTH]
     cdef Tile bias, mask
     if job.bias.data:
-        bias = panel_rows(job, task, &job.bias, first_row, count, keys, bias_rows)
+        bias = panel_rows(job, task, &job.bias, 0, first_row, count, keys, bias_rows)
     if job.mask.data:
-        mask = panel_rows(job, task, &job.mask, first_row, count, keys, mask_rows)
+        mask = panel_rows(job, task, &job.mask, 0, first_row, count, keys, mask_rows)
     return job.kernels.load_bias(&bias if job.bias.data else NULL, &mask if job.mask.data else NULL,
                                  count, keys.stop - keys.start, merged)
 
@@ -232,14 +240,15 @@ cdef bint load_bias(Job job, const Task* task, Py_ssize_t first_row, int count, 
 cdef void start_panel(Job job, const Task* task, int p, Scratch* scratch) noexcept nogil:
     cdef Panel* panel = &scratch.panels[p]
     cdef Py_ssize_t first_row = task.first_row + p * job.width
-    panel.rows = min(job.width, job.rows - first_row)
+    panel.rows = min(job.width, task.rows - p * job.width)
     panel.width = round_up(panel.rows, job.width // 2 if job.decodes else job.kernels.lanes)
     panel.q = scratch.q + p * job.width * job.padded_dim
     panel.acc = scratch.acc + p * job.width * job.padded_v_dim
     memset(panel.acc, 0, panel.width * job.padded_v_dim * sizeof(float))
 
     cdef const char* q_rows[2 * MAX_WIDTH]
-    cdef Tile q = panel_rows(job, task, &job.q, first_row, panel.rows, Span(0, job.dim), q_rows)
+    cdef Tile q = panel_rows(job, task, &job.q, job.bands[task.batch].q_start, first_row,
+                             panel.rows, Span(0, job.dim), q_rows)
     job.products.pack(panel, &q, scratch.spare)
 
     cdef Row row = locate(job, task, first_row)
@@ -279,7 +288,7 @@ cdef void merge_splits(Job job) noexcept nogil:
     cdef Py_ssize_t batch, head, query
     for batch in range(job.batch):
         for head in range(job.heads):
-            for query in range(job.queries):
+            for query in range(job.bands[batch].q_len):
                 merge_row(job, batch, Row(head, query))
 
 
@@ -304,9 +313,9 @@ cdef inline void store_row(Job job, Py_ssize_t batch, Row row, float row_max, fl
                            const float* acc) noexcept nogil:
     cdef float factor = job.value_scale(batch, row.head) / row_sum if row_sum else 0
     job.kernels.store_row(acc, job.v_dim, factor, job.out.format,
-                          address(&job.out, batch, row.head, row.query))
-    (<float*>address(&job.lse, batch, row.head, row.query))[0] = row_max + logf(row_sum)
-    (<float*>address(&job.row_max, batch, row.head, row.query))[0] = row_max
+                          query_row(job, &job.out, batch, row.head, row.query))
+    (<float*>query_row(job, &job.lse, batch, row.head, row.query))[0] = row_max + logf(row_sum)
+    (<float*>query_row(job, &job.row_max, batch, row.head, row.query))[0] = row_max
 
 
 RUNG = Rung(

@@ -8,7 +8,7 @@ transposed, so that both products run along contiguous rows, which a compiler ca
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY, expf, logf
 
-from attnladder.optimized.cpu.call cimport Call, Span, address, keys_for, load_row, overlap
+from attnladder.optimized.cpu.call cimport Call, Span, keys_for, load_row, overlap, query_row
 
 import numpy as np
 
@@ -39,11 +39,12 @@ cdef class Scratch:
 def cython_tiled(problem):
     cdef Call call = Call(problem)
     cdef Scratch scratch = Scratch(call.dim, call.v_dim)
-    cdef Py_ssize_t batch, head, first
+    cdef Py_ssize_t batch, head, first, q_len
     for batch in range(call.batch):
+        q_len = call.bands[batch].q_len
         for head in range(call.heads):
-            for first in range(0, call.queries, BLOCK_Q):
-                attend(call, scratch, batch, head, first, min(BLOCK_Q, call.queries - first))
+            for first in range(0, q_len, BLOCK_Q):
+                attend(call, scratch, batch, head, first, min(BLOCK_Q, q_len - first))
     return call.finished()
 
 
@@ -52,7 +53,8 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head, P
     """The output for the queries first, ..., first + rows - 1."""
     cdef Py_ssize_t i
     for i in range(rows):
-        load_row(&call.q, address(&call.q, batch, head, first + i), call.dim, &scratch.q[i, 0])
+        load_row(&call.q, query_row(call, &call.q, batch, head, first + i), call.dim,
+                 &scratch.q[i, 0])
         scratch.row_max[i] = call.sink(head)  # a sink is a key that comes first and has no value
         scratch.row_sum[i] = scratch.row_max[i] > -INFINITY
     scratch.acc[:rows] = 0
@@ -129,12 +131,12 @@ cdef void store_row(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
                     Py_ssize_t query, Py_ssize_t i) noexcept nogil:
     cdef float row_max = scratch.row_max[i], row_sum = scratch.row_sum[i]
     cdef double factor = call.value_scale(batch, head) / row_sum if row_sum else 0
-    cdef float* out = <float*>address(&call.out, batch, head, query)
+    cdef float* out = <float*>query_row(call, &call.out, batch, head, query)
     cdef Py_ssize_t d
     for d in range(call.v_dim):
         out[d] = <float>(scratch.acc[i, d] * factor)
-    (<float*>address(&call.lse, batch, head, query))[0] = row_max + logf(row_sum)
-    (<float*>address(&call.row_max, batch, head, query))[0] = row_max
+    (<float*>query_row(call, &call.lse, batch, head, query))[0] = row_max + logf(row_sum)
+    (<float*>query_row(call, &call.row_max, batch, head, query))[0] = row_max
 
 
 RUNG = Rung(

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.lanes.instructions import INSTRUCTIONS
+
+
+def _require_instruction(name: str) -> None:
+    # Imported here, so that a call that names no instruction loads none of their layouts.
+    from attnladder.reference.lanes.instructions import INSTRUCTIONS
+
+    if name not in INSTRUCTIONS:
+        known = ", ".join(INSTRUCTIONS)
+        raise ArgumentError(f"there is no instruction {name!r}; choose from {known}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +27,8 @@ class Product:
     """The keys in a tile."""
 
     def __post_init__(self) -> None:
-        if self.instruction is not None and self.instruction not in INSTRUCTIONS:
-            known = ", ".join(INSTRUCTIONS)
-            raise ArgumentError(
-                f"there is no instruction {self.instruction!r}; choose from {known}"
-            )
+        if self.instruction is not None:
+            _require_instruction(self.instruction)
         for name in "block_q", "block_kv":
             if (size := getattr(self, name)) is not None:
                 arguments.positive_integer(name, size)

@@ -74,6 +74,19 @@ def coarsest(*dtypes: DType) -> DType:
     return max(dtypes, key=lambda dtype: FORMATS[dtype].roundoff)
 
 
+def store_as(values: Array, dtype: DType) -> Array:
+    """A result in the format that it is returned in.
+
+    FP8 saturates, as the conversion of a GPU does: whatever lies beyond the format, infinity too,
+    becomes its largest value, and NaN stays NaN. A plain cast turns 500 into NaN in e4m3fn. The
+    wider formats overflow to infinity.
+    """
+    if dtype in FP8:
+        largest = FORMATS[dtype].largest
+        values = np.asarray(values.clip(-largest, largest))
+    return values.astype(dtype, copy=False)
+
+
 def round_to(values: Array, dtype: DType) -> Array:
     """`values` with only the digits that `dtype` keeps, still in their own type."""
     return values.astype(dtype, copy=False).astype(values.dtype, copy=False)

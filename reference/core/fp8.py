@@ -10,7 +10,16 @@ import numpy as np
 
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError
-from attnladder.reference.core.formats import F32, F64, FORMATS, FP8, Array, float_dtype, short_name
+from attnladder.reference.core.formats import (
+    F32,
+    F64,
+    FORMATS,
+    FP8,
+    Array,
+    float_dtype,
+    short_name,
+    store_as,
+)
 
 
 def quantize(
@@ -37,9 +46,7 @@ def quantize(
     descale = np.asarray(descale, F32)
     if not (descale > 0).all():
         raise ArgumentError("descale must be positive")
-    # A plain cast does not saturate: it turns 500 into NaN in e4m3fn.
-    scaled = (x / _beside(x, descale, layout)).clip(-largest, largest)
-    return np.asarray(scaled).astype(dtype), descale
+    return store_as(x / _beside(x, descale, layout), dtype), descale
 
 
 def dequantize(stored: Any, descale: Any = 1.0, *, layout: str = "bhsd") -> Array:

@@ -135,7 +135,8 @@ class Options:
         for_every_rung=True,
     )
     out_dtype: DType = _option(
-        meaning="The default is Q's dtype, f16 where Q is FP8, and f64 on the rung `exact`.",
+        meaning="The default is Q's dtype, f16 where Q is FP8, and f64 on the rung `exact`. "
+        "A result beyond an FP8 format saturates at its largest value.",
         check=lambda value, sizes: float_dtype(value, "out_dtype"),
         for_every_rung=True,
     )

@@ -4,10 +4,10 @@ from attnladder import adapters
 from attnladder.api import attention
 from attnladder.checking import check, probes, replay
 from attnladder.foreign import FP8Bytes
-from attnladder.fp8 import dequantize, hadamard_rotate, quantize
 from attnladder.kv_cache import KVCache
 from attnladder.merging import merge
 from attnladder.program import Program, load, parse
+from attnladder.quantizing import dequantize, hadamard_rotate, quantize
 from attnladder.reference.core.config import Config, Product
 from attnladder.reference.core.errors import (
     ArgumentError,

@@ -9,7 +9,7 @@ from attnladder import foreign
 from attnladder.reference import merge as reference
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.core.formats import F32, F64
+from attnladder.reference.core.formats import F32, F64, store_as
 
 
 def merge(parts: Iterable[tuple[Any, Any]], *, layout: str = "bhsd") -> tuple[Any, Any]:
@@ -44,7 +44,7 @@ def merge(parts: Iterable[tuple[Any, Any]], *, layout: str = "bhsd") -> tuple[An
                 "key; replace it with -inf"
             )
     out, lse = reference.merge(outs, lses)
-    out = out.astype(outs[0].dtype, copy=False)
+    out = store_as(out, outs[0].dtype)
     lse = lse.astype(F64 if out.dtype == F64 else F32, copy=False)
     template = parts[0][0]
     out = out if layout == "bhsd" else out.swapaxes(1, 2)

@@ -122,3 +122,17 @@ def test_inputs_are_left_alone_and_may_be_read_only_or_unaligned(rung):
     out = al.attention(q.astype(">f4"), unaligned, v, rung=rung)
     np.testing.assert_array_equal(out, al.attention(q, k, v, rung=rung))
     np.testing.assert_array_equal(np.concatenate([q, k], 2), np.concatenate(qkv()[:2], 2))
+
+
+@few_and_many
+@pytest.mark.parametrize("dtype", FP8, ids=str)
+def test_an_fp8_output_saturates(rung, queries, dtype):
+    if RUNGS[rung].where() not in ("NumPy", "CPU"):
+        pytest.skip("the GPU rungs narrow in their own kernels")
+    q, k, v = qkv(queries=queries, keys=1)
+    largest = FORMATS[dtype].largest
+    v[:] = [1e6, -1e6, 1.1 * largest, largest, 3, np.inf, -np.inf, np.nan]
+    finite = al.attention(q, k, v[..., :5], out_dtype=dtype, rung=rung).astype(F32)
+    assert (finite == [largest, -largest, largest, largest, 3]).all()
+    special = al.attention(q, k, v[..., 5:], out_dtype=dtype, rung=rung).astype(F32)
+    np.testing.assert_array_equal(special[0, 0, 0], [largest, -largest, np.nan])

@@ -100,9 +100,7 @@ INLINE Halves to_bf16(Floats values) {
   return __builtin_convertvector(narrow, Halves);
 }
 
-constexpr int itemsize(Format format) {
-  return format == F64 ? 8 : format == F32 ? 4 : format == F16 || format == BF16 ? 2 : 1;
-}
+constexpr int itemsize(Format format) { return FORMAT_BYTES(format); }
 
 // FP8 goes by way of f16, whose hardware handles the subnormals. `bytes` are sign-extended.
 template <Format FORMAT, class Vector>
@@ -119,7 +117,9 @@ INLINE Vector as_f16(Vector bytes) {
 template <Format FORMAT>
 constexpr float UNIT = FORMAT == E4M3FN ? 256 : FORMAT == E4M3FNUZ ? 128 : 1;
 
-constexpr bool is_fp8(Format format) { return itemsize(format) == 1 && format != BOOL; }
+constexpr bool is_fp8(Format format) {
+  return format == E4M3FN || format == E4M3FNUZ || format == E5M2;
+}
 
 // LANES adjacent elements as f32.
 template <Format FORMAT>
@@ -135,6 +135,7 @@ INLINE Floats widen_vector(const char* source) {
   } else if constexpr (FORMAT == BOOL) {  // as a bias: 0 keeps a key, and -inf hides it
     return zero_extend(sign_extend(source)) == 0 ? splat(-INF) : Floats{};
   } else {  // an f64 bias saturates, since -inf hides a key and -1e300 does not
+    static_assert(FORMAT == F64, "a new format needs a branch here");
     using Doubles = VectorOf<double>::Type;
     Doubles wide;
     __builtin_memcpy(&wide, source, sizeof wide);
@@ -168,7 +169,7 @@ INLINE void for_each_widened(const char* source, Consume consume) {
 // Calls `body` with the format of Q, K or V as a compile-time constant.
 template <class Body>
 INLINE void with_format(Format format, Body body) {
-  with_constant<E5M2 + 1>(format + 1, [&](auto ordinal) {
+  with_constant<OPERAND_FORMATS>(format + 1, [&](auto ordinal) {
     body(std::integral_constant<Format, Format(ordinal.value - 1)>{});
   });
 }

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "../formats.h"
+#include "../../format_codes.h"
 
 enum {
   DECODE_WIDTH = 8,    // rows in the widest decode panel

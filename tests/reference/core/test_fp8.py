@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import attnladder as al
+from attnladder.bench.fp8_error import METHODS, errors
 from attnladder.reference.core.formats import F32, FORMATS, FP8
-from attnladder.reference.fp8_experiment import METHODS, errors
 from support.cases import qkv
 
 every_format = pytest.mark.parametrize("dtype", FP8, ids=str)
