@@ -146,8 +146,8 @@ class Options:
         for_every_rung=True,
     )
     config: Config = _option(
-        meaning="A `Config(qk=, pv=)` of two `Product(instruction=, block_q=, block_kv=)`: the "
-        "matrix instruction and tile sizes of each product. A rung honours it or refuses it.",
+        meaning="An `al.Config(qk=, pv=)` of two `al.Product(instruction=, block_q=, block_kv=)`: "
+        "the matrix instruction and tile sizes of each product. A rung honours it or refuses it.",
         check=lambda value, sizes: checked_config(value),
         absent=NO_SETTINGS,
         for_every_rung=True,  # `Rung.limits` judges the settings themselves
