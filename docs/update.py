@@ -7,6 +7,7 @@ out of date.
 import re
 from pathlib import Path
 
+from attnladder import adapters
 from attnladder.reference.core.options import OPTIONS
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
@@ -22,7 +23,23 @@ def options() -> str:
     return table(("option", "meaning", "feature"), *rows)
 
 
-PARTS = {"options": options}
+def signatures_of_other_libraries() -> str:
+    rows = []
+    for stand_in, wrap in (
+        (adapters.scaled_dot_product_attention, adapters.from_sdpa),
+        (adapters.flash_attn_func, adapters.from_flash_attn_func),
+        (adapters.flash_attn_with_kvcache, adapters.from_flash_attn_with_kvcache),
+        (adapters.onnx_attention, adapters.from_onnx_attention),
+    ):
+        adapted = wrap(stand_in)
+        limits = ", ".join(f"`{name}={value!r}`" for name, value in adapted.limits.items())
+        names = f"`{stand_in.__name__}`", f"`{wrap.__name__}`"
+        rows.append((*names, ", ".join(adapted.features), limits or "none"))
+    header = "in the library's place", "to check a kernel like it", "its features", "its limits"
+    return table(header, *rows)
+
+
+PARTS = {"options": options, "adapters": signatures_of_other_libraries}
 
 
 def updated(text: str) -> str:

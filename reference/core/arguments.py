@@ -208,7 +208,7 @@ def pages_in_pool(table: Array, kv_len: tuple[int, ...] | None, pool: Array) -> 
             )
 
 
-def _broadcast(name: str, array: Array, shape: tuple[int, ...], axes: str) -> Array:
+def broadcast(name: str, array: Array, shape: tuple[int, ...], axes: str) -> Array:
     try:
         return np.broadcast_to(array, shape)
     except ValueError:
@@ -224,7 +224,7 @@ def mask_view(value: Any, shape: tuple[int, ...]) -> Array:
             f"mask has dtype {array.dtype}; it must be boolean, with True for a key that is kept. "
             "Pass an additive mask as `bias`"
         )
-    return _broadcast("mask", array, shape, "batch, heads, queries, keys")
+    return broadcast("mask", array, shape, "batch, heads, queries, keys")
 
 
 def bias_view(value: Any, shape: tuple[int, ...]) -> Array:
@@ -232,16 +232,20 @@ def bias_view(value: Any, shape: tuple[int, ...]) -> Array:
         raise ArgumentTypeError(
             "bias is boolean; it is added to the scores, so pass booleans as `mask`"
         )
-    return _broadcast("bias", float_array("bias", value), shape, "batch, heads, queries, keys")
+    return broadcast("bias", float_array("bias", value), shape, "batch, heads, queries, keys")
 
 
-def _real_array(name: str, value: Any) -> Array:
+def real_array(name: str, value: Any) -> Array:
+    """Floats or whole numbers, as float64. Short unsigned integers are taken for raw bits."""
     array = as_array(name, value)
-    return (array if array.dtype.kind in "iu" else float_array(name, array)).astype(F64)
+    may_be_bits = array.ndim > 0 and array.dtype in (np.uint8, np.uint16)
+    if array.dtype.kind not in "iu" or may_be_bits:
+        array = float_array(name, array)
+    return array.astype(F64)
 
 
 def sink_logits(value: Any, heads: int) -> Array:
-    sinks = _real_array("sinks", value)
+    sinks = real_array("sinks", value)
     if sinks.shape != (heads,):
         raise ArgumentError(f"sinks has shape {sinks.shape}; it needs one logit a head: ({heads},)")
     if not (sinks < np.inf).all():
@@ -250,9 +254,9 @@ def sink_logits(value: Any, heads: int) -> Array:
 
 
 def descale_view(name: str, value: Any, batch: int, heads: int) -> Array:
-    descale = _real_array(name, value)
+    descale = real_array(name, value)
     if descale.ndim not in (0, 2):  # one axis could mean batches or heads
         raise ArgumentError(f"{name} has shape {descale.shape}; give a scalar or (batch, heads)")
     if not np.isfinite(descale).all():
         raise ArgumentError(f"{name} holds NaN or infinity; it must be finite")
-    return _broadcast(name, descale, (batch, heads), "batch, heads")
+    return broadcast(name, descale, (batch, heads), "batch, heads")

@@ -43,7 +43,7 @@ def quantize(
         )
         limits = FORMATS[F32].underflow, FORMATS[F32].largest
         descale = np.where(peak > 0, np.clip(peak / largest, *limits), 1)
-    descale = np.asarray(descale, F32)
+    descale = arguments.real_array("descale", descale).astype(F32)
     if not (descale > 0).all():
         raise ArgumentError("descale must be positive")
     return store_as(x / _beside(x, descale, layout), dtype), descale
@@ -52,7 +52,8 @@ def quantize(
 def dequantize(stored: Any, descale: Any = 1.0, *, layout: str = "bhsd") -> Array:
     """`stored * descale`, in f32."""
     stored = arguments.float_array("stored", stored)
-    return np.asarray(stored.astype(F32) * _beside(stored, np.asarray(descale, F32), layout))
+    descale = arguments.real_array("descale", descale).astype(F32)
+    return np.asarray(stored.astype(F32) * _beside(stored, descale, layout))
 
 
 def hadamard_rotate(x: Any, *, seed: int = 0) -> Array:

@@ -178,7 +178,7 @@ class KVCache:
             raise ArgumentError(
                 f"{name} is for an FP8 cache, and this is {short_name(self._dtype)}"
             )
-        row = np.array(foreign.to_numpy(descale), F32, ndmin=2)
+        row = np.array(arguments.real_array(name, foreign.to_numpy(descale)), F32, ndmin=2)
         if row.shape not in ((1, 1), (1, heads)) or not (np.isfinite(row) & (row > 0)).all():
             raise ArgumentError(
                 f"{name} must be one positive number, or {heads}: one for each head"

@@ -1,36 +1,64 @@
 """What the adapters share."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from attnladder import foreign
-from attnladder.reference.core.errors import RefusalError
+from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentTypeError, RefusalError
 from attnladder.reference.core.formats import FP8, Array, DType
-from attnladder.reference.oracle.contract import Contract
-from attnladder.reference.oracle.trial import Kernel
+from attnladder.reference.core.options import OPTION_FEATURES
+
+if TYPE_CHECKING:  # a stand-in for another library's function has no need to load the oracle
+    from attnladder.reference.oracle.contract import Contract, Limits
+
+Kernel = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Adapted:
-    """A kernel of another signature, called as `attention` is, and what that signature can say."""
+    """A kernel of another library's signature, which can be called as `attention` is."""
 
-    call: Kernel  # takes no past_len, which the signature implies
+    call: Kernel
+    """Translates the call. Its keywords are the options that the signature can express."""
     signature: str
-    features: tuple[str, ...]
+    """The signature's name, for messages."""
+    shapes: tuple[str, ...]
+    """Its features that show in shapes and not in keywords, such as "gqa"."""
     alignment: str
+    """Whether its queries stand at the "start" of the keys or at the "end". It has no past_len."""
     bshd: bool = False
+    """The kernel's own layout has the length before the heads."""
+    limits: Mapping[str, Any] = field(default_factory=dict)
+    """The library's own `Limits`, which hold wherever the caller of `check` states none."""
+
+    @cached_property
+    def keywords(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.call).parameters) - {"q", "k", "v"}
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """All that `check` can ask of it."""
+        by_keyword = OPTION_FEATURES | {"lse": ("return_lse",)}
+        expressed = (name for name, needs in by_keyword.items() if self.keywords.issuperset(needs))
+        return *expressed, *self.shapes
 
     def __call__(self, q: Any, k: Any, v: Any, *, past_len: Any = None, **options: Any) -> Any:
+        if beyond := options.keys() - self.keywords:
+            raise ArgumentTypeError(f"{self.signature} takes no {' or '.join(sorted(beyond))}")
         if past_len is not None:
             end = np.subtract(foreign.to_numpy(options.get("kv_len", k.shape[2])), q.shape[2])
             if np.any(foreign.to_numpy(past_len) != (end if self.alignment == "end" else 0)):
                 raise RefusalError(f"{self.signature} cannot express past_len={past_len}")
         return self.call(q, k, v, **options)
 
-    def fit(self, contract: Contract) -> Contract:
-        """The contract, with the positions of the queries as the signature has them."""
+    def fit(self, contract: "Contract") -> "Contract":
+        """The contract, with the library's limits and its way of placing the queries."""
         if beyond := contract.features - set(self.features):
             raise RefusalError(
                 f"{self.signature} has no way to ask for {', '.join(sorted(beyond))}; "
@@ -38,8 +66,27 @@ class Adapted:
             )
         # Aligned to the end, each batch's queries stand where its own kv_len puts them.
         implied = {"batch_past_len"} if "kv_len" in contract.features else set()
-        limits = replace(contract.limits, alignment=self.alignment)
+        limits = self._with_defaults(contract.limits)
         return replace(contract, features=contract.features | implied, limits=limits)
+
+    def _with_defaults(self, stated: "Limits") -> "Limits":
+        unlimited = type(stated)()
+        defaults = {
+            name: value
+            for name, value in self.limits.items()
+            if getattr(stated, name) == getattr(unlimited, name)
+        }
+        if stated.page_sizes:  # the caller has said which pages the kernel takes
+            defaults.pop("page_multiple", None)
+        return replace(stated, alignment=self.alignment, **defaults)
+
+
+def host_arrays(**values: Any) -> dict[str, Any]:
+    """Each argument as a plain NumPy array, or None where it was not given."""
+    return {
+        name: None if value is None else arguments.as_array(name, value)
+        for name, value in foreign.operands(**values).items()
+    }
 
 
 def given(**arguments: Any) -> dict[str, Any]:
@@ -72,15 +119,20 @@ def one_mask(mask: Any, bias: Any) -> Any:
     return foreign.like(bias, np.where(foreign.to_numpy(mask), added, added.dtype.type(-np.inf)))
 
 
-def open_sides(left: int, right: int) -> tuple[int | None, int | None] | None:
-    """A window in which a negative side is open."""
-    return (
-        None
-        if max(left, right) < 0
-        else (left if left >= 0 else None, right if right >= 0 else None)
+def open_sides(name: str, window: Any) -> arguments.Window | None:
+    """Another library's window, in which a side that is negative or None is open, as ours."""
+    if window is None:
+        return None
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ArgumentTypeError(f"{name} must be a pair (left, right), not {window!r}")
+    left, right = (
+        None if side is None or arguments.integer(f"a side of {name}", side) < 0 else side
+        for side in window
     )
+    return None if left is None and right is None else (left, right)
 
 
 def negative_sides(window: tuple[int | None, int | None]) -> tuple[int, int]:
+    """The reverse: our window, with -1 for an open side."""
     left, right = window
     return -1 if left is None else left, -1 if right is None else right

@@ -1,7 +1,7 @@
 """FlashAttention 2's `flash_attn_func` and `flash_attn_with_kvcache`.
 
-Arrays are (batch, length, heads, dim). The last query stands at the last key, -1 leaves a side of
-the window open, and the lse of a row that sees no key is +inf.
+Arrays are (batch, length, heads, dim). The last query stands at the last key, -1 or None leaves a
+side of the window open, and the lse of a row that sees no key is +inf.
 """
 
 from typing import Any
@@ -12,7 +12,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from attnladder import foreign
 from attnladder.adapters.adapted import (
     Adapted,
+    Kernel,
     given,
+    host_arrays,
     negative_sides,
     open_sides,
     refuse_dropout,
@@ -22,10 +24,11 @@ from attnladder.api import attention
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import F32, F64, Array
-from attnladder.reference.oracle.trial import Kernel
 from attnladder.reference.problem import Problem
 
-_FEATURES = "causal", "window", "softcap", "scale", "gqa", "v_dim", "lse", "batch_past_len"
+_SHAPES = "gqa", "v_dim", "batch_past_len"
+# FlashAttention 2 copies a Q, K or V whose last axis is not contiguous, but refuses such a cache.
+_KVCACHE_LIMITS = {"page_multiple": 256, "strides": "rows"}
 
 
 def flash_attn_func(
@@ -35,7 +38,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: arguments.Window | None = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,
@@ -46,10 +49,10 @@ def flash_attn_func(
     """Returns `out`, or with `return_attn_probs` `(out, lse, None)`: there is no dropout mask."""
     refuse_dropout(dropout_p)
     out, lse = _attend(
-        **foreign.operands(q=q, k=k, v=v, alibi_slopes=alibi_slopes),
+        **host_arrays(q=q, k=k, v=v, alibi_slopes=alibi_slopes),
         scale=softmax_scale,
         causal=causal,
-        window=open_sides(*window_size),
+        window=open_sides("window_size", window_size),
         softcap=softcap,
         rung=rung,
     )
@@ -71,7 +74,7 @@ def flash_attn_with_kvcache(
     block_table: Any = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: arguments.Window | None = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Any = None,
@@ -81,13 +84,16 @@ def flash_attn_with_kvcache(
     rung: str = "auto",
 ) -> Any:
     """Append `k` and `v` to the caches in place, then attend. `num_splits` changes nothing."""
-    inputs = foreign.operands(q=q, k=k_cache, v=v_cache, alibi_slopes=alibi_slopes)
-    new_k, new_v, cos, sin = foreign.operands(
+    inputs = host_arrays(q=q, k=k_cache, v=v_cache, alibi_slopes=alibi_slopes)
+    new_k, new_v, cos, sin = host_arrays(
         k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin
     ).values()
-    kv_len, rows, leftpad, table = map(
-        foreign.to_numpy, (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
-    )
+    kv_len, rows, leftpad, table = host_arrays(
+        cache_seqlens=cache_seqlens,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        block_table=block_table,
+    ).values()
     if (k is None) != (v is None) or (k is not None and kv_len is None):
         raise ArgumentError(
             "k and v come together, and with cache_seqlens, which says where they go"
@@ -108,7 +114,7 @@ def flash_attn_with_kvcache(
     options = {
         "scale": softmax_scale,
         "causal": causal,
-        "window": open_sides(*window_size),
+        "window": open_sides("window_size", window_size),
         "softcap": softcap,
         "page_table": table,
         "kv_len": kv_len if k is None else kv_len + k.shape[1],
@@ -146,7 +152,8 @@ def _attend(
 ) -> tuple[Array, Array]:
     options.update(layout="bshd", past_len="end")
     if alibi_slopes is not None:
-        options["bias"] = _alibi(np.asarray(alibi_slopes), Problem(q, k, v, **options))
+        slopes = arguments.real_array("alibi_slopes", alibi_slopes)
+        options["bias"] = _alibi(slopes, Problem(q, k, v, **options))
     out_dtype = same_dtype(arguments.float_array("q", q))
     out, lse = attention(q, k, v, **options, out_dtype=out_dtype, return_lse=True, rung=rung)
     lse[lse == -np.inf] = np.inf
@@ -179,7 +186,8 @@ def _rotate(x: Array, cos: Array, sin: Array, positions: Array, interleaved: boo
     half = cos.shape[1]
     first = slice(0, 2 * half, 2) if interleaved else slice(half)
     second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
-    cos, sin = (table[positions][:, :, None].astype(F64) for table in (cos, sin))
+    cos = arguments.real_array("rotary_cos", cos[positions])[:, :, None]
+    sin = arguments.real_array("rotary_sin", sin[positions])[:, :, None]
     rotated = x.astype(F64)
     a, b = rotated[..., first], rotated[..., second]
     rotated[..., first], rotated[..., second] = a * cos - b * sin, a * sin + b * cos
@@ -199,7 +207,34 @@ def _append(caches: Any, entries: Any, positions: Array, table: Any) -> None:
         cache[foreign.like(cache, pages), foreign.like(cache, slots)] = new
 
 
-def _wrap(kernel: Kernel, lse_keyword: str) -> Kernel:
+def from_flash_attn_func(kernel: Kernel) -> Adapted:
+    """Wrap a kernel with the signature of `flash_attn_func` for `check`."""
+
+    def call(
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        causal: bool = False,
+        window: Any = None,
+        softcap: float | None = None,
+        scale: float | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        options = _keywords(causal, window, softcap, scale)
+        options |= given(return_attn_probs=return_lse or None)
+        return _call_in_bshd(kernel, q, k, v, options, return_lse)
+
+    return Adapted(call, "flash_attn_func", _SHAPES, "end", bshd=True)
+
+
+def from_flash_attn_with_kvcache(kernel: Kernel, *, library_limits: bool = True) -> Adapted:
+    """Wrap a kernel with the signature of `flash_attn_with_kvcache` for `check`.
+
+    It is probed within FlashAttention 2's limits: pages in multiples of 256 keys, and a contiguous
+    last axis. `check`'s own `limits` override each, and `library_limits=False` lifts both.
+    """
+
     def call(
         q: Any,
         k: Any,
@@ -213,31 +248,32 @@ def _wrap(kernel: Kernel, lse_keyword: str) -> Kernel:
         page_table: Any = None,
         return_lse: bool = False,
     ) -> Any:
-        options = given(
-            softmax_scale=scale,
-            causal=causal or None,
-            window_size=window and negative_sides(window),
-            softcap=softcap,
-            cache_seqlens=kv_len,
-            block_table=page_table,
-            **{lse_keyword: return_lse or None},
+        options = _keywords(causal, window, softcap, scale)
+        options |= given(
+            cache_seqlens=kv_len, block_table=page_table, return_softmax_lse=return_lse or None
         )
-        returned = kernel(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), **options)
-        if not return_lse:
-            return returned.swapaxes(1, 2)
-        lse = foreign.to_numpy(returned[1]).copy()
-        lse[lse == np.inf] = -np.inf
-        return returned[0].swapaxes(1, 2), foreign.like(q, lse)
+        return _call_in_bshd(kernel, q, k, v, options, return_lse)
 
-    return call
+    limits = _KVCACHE_LIMITS if library_limits else {}
+    return Adapted(call, "flash_attn_with_kvcache", _SHAPES, "end", bshd=True, limits=limits)
 
 
-def from_flash_attn_func(kernel: Kernel) -> Adapted:
-    """Wrap a kernel with the signature of `flash_attn_func` for `check`."""
-    return Adapted(_wrap(kernel, "return_attn_probs"), "flash_attn_func", _FEATURES, "end", True)
+def _keywords(causal: bool, window: Any, softcap: Any, scale: Any) -> dict[str, Any]:
+    """The options that both functions take, as FlashAttention spells them."""
+    return given(
+        softmax_scale=scale,
+        causal=causal or None,
+        window_size=window and negative_sides(window),
+        softcap=softcap,
+    )
 
 
-def from_flash_attn_with_kvcache(kernel: Kernel) -> Adapted:
-    """Wrap a kernel with the signature of `flash_attn_with_kvcache` for `check`."""
-    call, features = _wrap(kernel, "return_softmax_lse"), (*_FEATURES, "kv_len", "paged")
-    return Adapted(call, "flash_attn_with_kvcache", features, "end", True)
+def _call_in_bshd(
+    kernel: Kernel, q: Any, k: Any, v: Any, options: dict[str, Any], return_lse: bool
+) -> Any:
+    returned = kernel(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), **options)
+    if not return_lse:
+        return returned.swapaxes(1, 2)
+    lse = foreign.to_numpy(returned[1]).copy()
+    lse[lse == np.inf] = -np.inf
+    return returned[0].swapaxes(1, 2), foreign.like(q, lse)

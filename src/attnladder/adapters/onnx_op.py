@@ -7,7 +7,9 @@ import numpy as np
 from attnladder import foreign
 from attnladder.adapters.adapted import (
     Adapted,
+    Kernel,
     given,
+    host_arrays,
     mask_or_bias,
     negative_sides,
     one_mask,
@@ -19,7 +21,6 @@ from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import Array
 from attnladder.reference.exact import SCORE_STAGES, score_matrix
-from attnladder.reference.oracle.trial import Kernel
 from attnladder.reference.problem import Problem
 
 _DOUBLE = 11  # in TensorProto's numbering
@@ -51,7 +52,7 @@ def onnx_attention(
     Returns `(Y, present_key, present_value, qk_matmul_output)`. The last is None unless a mode is
     given; it comes from `exact`, whatever the rung. The softmax is never narrower than f32.
     """
-    inputs = foreign.operands(
+    inputs = host_arrays(
         Q=Q, K=K, V=V, attn_mask=attn_mask, past_key=past_key, past_value=past_value
     )
     if (past_key is None) != (past_value is None):
@@ -71,16 +72,14 @@ def onnx_attention(
     k, v = (_split_heads(name, inputs[name], "kv_num_heads", kv_num_heads) for name in "KV")
     past_len: int | str = 0 if nonpad_kv_seqlen is None else "end"
     if past_key is not None:
-        k, v = (
-            np.concatenate([inputs["past_key"], k], 2),
-            np.concatenate([inputs["past_value"], v], 2),
-        )
+        k = _after_past("past_key", inputs["past_key"], k)
+        v = _after_past("past_value", inputs["past_value"], v)
         past_len = past_key.shape[2]
     options: dict[str, Any] = {
         "scale": scale,
         "softcap": softcap,
         "causal": is_causal,
-        "window": open_sides(left_window_size, right_window_size),
+        "window": open_sides("the window", (left_window_size, right_window_size)),
         "past_len": past_len,
         "kv_len": foreign.to_numpy(nonpad_kv_seqlen),
         **mask_or_bias(None if attn_mask is None else _padded(inputs["attn_mask"], k.shape[2])),
@@ -110,9 +109,21 @@ def _split_heads(name: str, value: Any, attribute: str, heads: int | None) -> Ar
     return array.reshape(batch, length, heads, hidden // heads).swapaxes(1, 2)
 
 
+def _after_past(name: str, value: Any, new: Array) -> Array:
+    past = arguments.operand(name, value, "bhsd")
+    batch, heads, _, dim = new.shape
+    if past.shape != (batch, heads, past.shape[2], dim):
+        raise ArgumentError(
+            f"{name} has shape {past.shape}; it must be ({batch}, {heads}, length, {dim})"
+        )
+    return np.concatenate([past, new], 2)
+
+
 def _padded(attn_mask: Any, keys: int) -> Array:
     """A mask may stop short, even at one key, and then hides the rest."""
     mask = np.array(attn_mask, copy=None, ndmin=1)
+    if mask.dtype != np.bool_:
+        mask = arguments.float_array("attn_mask", mask)
     if mask.shape[-1] >= keys:
         return mask
     hidden = False if mask.dtype == np.bool_ else -np.inf
@@ -160,5 +171,4 @@ def from_onnx_attention(kernel: Kernel) -> Adapted:
         returned = kernel(q, k, v, **options)
         return returned[0] if isinstance(returned, tuple | list) else returned
 
-    features = "causal", "window", "kv_len", "mask", "bias", "scale", "softcap", "gqa", "v_dim"
-    return Adapted(call, "ONNX's Attention", (*features, "batch_past_len"), "end")
+    return Adapted(call, "ONNX's Attention", ("gqa", "v_dim", "batch_past_len"), "end")

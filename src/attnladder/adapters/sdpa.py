@@ -9,16 +9,18 @@ import numpy as np
 from attnladder import foreign
 from attnladder.adapters.adapted import (
     Adapted,
+    Kernel,
     given,
+    host_arrays,
     mask_or_bias,
     one_mask,
     refuse_dropout,
     same_dtype,
 )
 from attnladder.api import attention
+from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import Array
-from attnladder.reference.oracle.trial import Kernel
 
 
 def scaled_dot_product_attention(
@@ -44,11 +46,8 @@ def scaled_dot_product_attention(
         if attn_mask.variant == biases.CausalVariant.LOWER_RIGHT:
             past_len = attn_mask.seq_len_kv - attn_mask.seq_len_q
         attn_mask, is_causal = None, True
-    q, k, v, mask = foreign.operands(
-        query=query, key=key, value=value, attn_mask=attn_mask
-    ).values()
-    q, k, v = np.asarray(q), np.asarray(k), np.asarray(v)
-    if min(q.ndim, k.ndim, v.ndim) < 2:
+    q, k, v, mask = host_arrays(query=query, key=key, value=value, attn_mask=attn_mask).values()
+    if min(np.ndim(q), np.ndim(k), np.ndim(v)) < 2:
         raise ArgumentError("query, key and value each need at least the axes (length, dim)")
     rank = max(q.ndim, k.ndim, v.ndim)
     q_heads, k_heads, v_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v))
@@ -60,20 +59,28 @@ def scaled_dot_product_attention(
         )
     batch = q.shape[:-3]
     if not batch == k.shape[:-3] == v.shape[:-3]:
-        batch = np.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
+        try:
+            batch = np.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
+        except ValueError:
+            raise ArgumentError(
+                f"the leading axes of query, key and value do not broadcast: {q.shape}, {k.shape} "
+                f"and {v.shape}"
+            ) from None
 
-    def four_axes(array: Array, own_heads: int) -> Array:
+    def four_axes(name: str, array: Array, own_heads: int) -> Array:
+        """The array with all of its leading axes folded into one batch."""
         shape = (*batch, own_heads, *array.shape[-2:])
-        whole = array if array.shape == shape else np.broadcast_to(array, shape)
-        return whole.reshape(math.prod(batch), *shape[-3:])
+        if array.shape != shape:
+            array = arguments.broadcast(name, array, shape, "..., heads, rows, columns")
+        return array.reshape(math.prod(batch), *shape[-3:])
 
     if mask is not None:
         mask = np.array(mask, copy=None, ndmin=3)
-        mask = four_axes(mask, mask.shape[-3])
+        mask = four_axes("attn_mask", mask, mask.shape[-3])
     out = attention(
-        four_axes(q, heads),
-        four_axes(k, k_heads),
-        four_axes(v, v_heads),
+        four_axes("query", q, heads),
+        four_axes("key", k, k_heads),
+        four_axes("value", v, v_heads),
         scale=scale,
         causal=is_causal,
         past_len=past_len,
@@ -108,5 +115,4 @@ def from_sdpa(kernel: Kernel) -> Adapted:
         )
         return kernel(q, k, v, **options)
 
-    features = "causal", "mask", "bias", "scale", "gqa", "v_heads", "v_dim"
-    return Adapted(call, "scaled_dot_product_attention", features, "start")
+    return Adapted(call, "scaled_dot_product_attention", ("gqa", "v_heads", "v_dim"), "start")

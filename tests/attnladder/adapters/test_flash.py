@@ -6,6 +6,7 @@ import pytest
 import attnladder as al
 from attnladder import adapters
 from attnladder.adapters import flash_attn_func, flash_attn_with_kvcache
+from attnladder.reference.oracle.contract import declare
 from support import peer
 from support.cases import qkv
 
@@ -112,3 +113,51 @@ def test_ours_passes_through_both_directions(name):
     kernel, limits = getattr(adapters, f"from_{name}")(only_contiguous), {"strides": "contiguous"}
     features = set(kernel.features) - {"batch_past_len"}
     al.check(kernel, dtype="f16", features=features, limits=limits, strict=True).raise_if_failed()
+
+
+@pytest.mark.parametrize("function", [flash_attn_func, flash_attn_with_kvcache])
+@pytest.mark.parametrize(
+    ("newer", "older"),
+    [((None, None), (-1, -1)), (None, (-1, -1)), ((2, None), (2, -1)), ([None, 0], (-1, 0))],
+)
+def test_none_leaves_a_side_of_the_window_open(function, newer, older):
+    arrays = bshd()
+    expected = function(*arrays, window_size=older)
+    np.testing.assert_array_equal(function(*arrays, window_size=newer), expected)
+
+
+@pytest.mark.parametrize("window", [4, (1, 2, 3), (1.5, 0), ("1", 0)])
+def test_a_bad_window_is_named(window):
+    with pytest.raises(al.ArgumentTypeError, match="window_size must be"):
+        flash_attn_func(*bshd(), window_size=window)
+
+
+def like_flash_attention_2(q, k_cache, v_cache, block_table=None, **options):
+    assert k_cache.strides[-1] == v_cache.strides[-1] == k_cache.itemsize or k_cache.shape[-1] == 1
+    assert block_table is None or k_cache.shape[1] % 256 == 0
+    return flash_attn_with_kvcache(q, k_cache, v_cache, block_table=block_table, **options)
+
+
+def test_the_probes_keep_to_the_limits_of_the_library():
+    kernel = adapters.from_flash_attn_with_kvcache(like_flash_attention_2)
+    limits = {"head_sizes": [32], "max_keys": 1024, "max_queries": 64}
+    al.check(kernel, dtype="f16", features=["paged"], limits=limits).raise_if_failed()
+
+
+def test_the_limits_of_the_library_give_way_to_the_callers():
+    def fitted(limits=None, **keywords):
+        kernel = adapters.from_flash_attn_with_kvcache(flash_attn_with_kvcache, **keywords)
+        limits = kernel.fit(declare("f16", features=["paged"], limits=limits)).limits
+        return limits.page_size_near(16), limits.strides
+
+    assert fitted() == (256, "rows")
+    assert fitted({"page_sizes": [16]}) == (16, "rows")
+    assert fitted({"page_multiple": 32, "strides": "contiguous"}) == (32, "contiguous")
+    assert fitted(library_limits=False) == (16, "any")
+
+
+def test_an_option_that_the_signature_lacks_is_refused_by_name():
+    kernel = adapters.from_flash_attn_func(flash_attn_func)
+    assert "kv_len" not in kernel.features
+    with pytest.raises(al.ArgumentTypeError, match="flash_attn_func takes no kv_len"):
+        kernel(*qkv(), kv_len=3)
