@@ -3,9 +3,15 @@
 from collections.abc import Iterator
 
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
-from attnladder.reference.ir.dialects.iree import iree_gather
+from attnladder.reference.ir.dialects import OPS
+from attnladder.reference.ir.dialects.shared.constants import known_integer
 from attnladder.reference.ir.dialects.upstream import linalg
-from attnladder.reference.ir.inputs.sizes import Sizes, constant_integer, shape
+from attnladder.reference.ir.inputs.sizes import Sizes
+from attnladder.reference.ir.ops.constraints import (
+    axis_terms,
+)
+from attnladder.reference.ir.ops.definition import MOVES_DATA, Role
+from attnladder.reference.ir.ops.indices import INDEX
 
 Limits = dict[Value, int]  # the largest that each may hold
 
@@ -38,18 +44,24 @@ def _sources(op: Op, sizes: Sizes, limits: Limits) -> Iterator[tuple[Value, int]
         return
     for region in op.regions:
         _follow(region, sizes, limits)
-    if op.name == iree_gather.GATHER:
-        for size in shape(op.operands[0])[: len(op.integers(iree_gather.AXES))]:
-            yield op.operands[1], (sizes[size] or 1) - 1
-    elif op.name == "tensor.extract":
-        for size, index in zip(shape(op.operands[0]), op.operands[1:], strict=True):
-            yield index, (sizes[size] or 1) - 1
+    definition = OPS[op.name]
+    for index, axis in definition.indexed_axes(op) if definition.indexed_axes else ():
+        yield index, (sizes[axis_terms(op.operands[0])[axis]] or 1) - 1
     for limit in [limits[result] for result in op.results if result in limits]:
-        constants = [n for value in op.operands if (n := constant_integer(value)) is not None]
-        if constants and op.name == "arith.addi":
+        constants = [n for value in op.operands if (n := known_integer(value)) is not None]
+        if constants and definition.role is Role.ADD:
             limit -= constants[0]
-        elif constants and op.name == "arith.muli":
+        elif constants and definition.role is Role.MULTIPLY:
             limit //= max(constants[0], 1)
-        moves_data = op.name.startswith(("tensor.", "flow.", iree_gather.GATHER))
-        for operand in op.operands[:1] if moves_data else op.operands:
+        for operand in _holding_elements(op):
             yield operand, limit
+
+
+def _holding_elements(op: Op) -> list[Value]:
+    """The operands that the result's elements come from, without any sizes, offsets or indices."""
+    definition = OPS[op.name]
+    if definition.role in MOVES_DATA or definition.indexed_axes:
+        return op.operands[:1]
+    if any(operand.type.is_tensor for operand in op.operands):
+        return [operand for operand in op.operands if operand.type != INDEX]
+    return op.operands

@@ -17,7 +17,7 @@ from attnladder.reference.ir.dialects.iree import iree_spec
 from attnladder.reference.ir.inputs.binding import buffer_size, in_buffer
 from attnladder.reference.ir.inputs.index_limits import index_limits
 from attnladder.reference.ir.inputs.sizes import Sizes
-from attnladder.reference.ir.inputs.sizes import shape as shape_terms
+from attnladder.reference.ir.ops.constraints import axis_terms
 from attnladder.reference.ir.ops.indices import INDEX
 
 Dims: TypeAlias = int | Sequence[int] | Mapping[str, int | Sequence[int]] | None
@@ -34,7 +34,7 @@ def random_arguments(function: Function, lifted: Function, seed: int, dims: Dims
     pairs = list(zip(arguments, lifted.body.arguments, strict=True))
     longest = {argument: found[copy] for argument, copy in pairs if copy in found}
     sizes = chosen_sizes(function, dims, longest)
-    shapes = [tuple(sizes[size] or 0 for size in shape_terms(argument)) for argument in arguments]
+    shapes = [tuple(sizes[size] or 0 for size in axis_terms(argument)) for argument in arguments]
     # A strided argument is drawn as its buffer, so that a stride of 0 really repeats.
     strided = [type.strides is not None and None not in type.shape for type in types]
     drawn = [
@@ -106,7 +106,7 @@ def chosen_sizes(function: Function, dims: Dims, lengths: Container[Value]) -> S
     """The sizes that `dims` names, and for the others the nearest to the default that fit."""
     arguments = function.body.arguments
     dynamic = {
-        f"arg{index}": [size for size in shape_terms(argument) if not isinstance(size, int)]
+        f"arg{index}": [size for size in axis_terms(argument) if not isinstance(size, int)]
         for index, argument in enumerate(arguments)
     }
     unknowns = [size for own in dynamic.values() for size in own]

@@ -18,17 +18,20 @@ from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.dialects.fused.fused_spec import Kind
 from attnladder.reference.ir.dialects.fused.layouts import Loops
-from attnladder.reference.ir.dialects.upstream import arith
 from attnladder.reference.ir.lifting import sums
-from attnladder.reference.ir.lifting.nodes import MAX_FOLDED, Node
+from attnladder.reference.ir.lifting.nodes import MAX_FOLDED
 from attnladder.reference.ir.lifting.sums import Sum
 from attnladder.reference.ir.lifting.tracing import Tensor
 from attnladder.reference.ir.ops.definition import Role
 from attnladder.reference.problem import Band
 
-# Each is `left - right + this >= 0`, with the sides swapped where the sign is negative.
-_COMPARISONS = {Role.GREATER: (1, -1), Role.GREATER_OR_EQUAL: (1, 0)}
-_CMPI = {"slt": (-1, -1), "sle": (-1, 0), "sgt": (1, -1), "sge": (1, 0)}
+# Between integers, each is `sign * (left - right) + extra >= 0`. These are the sign and the extra.
+_COMPARISONS = {
+    Role.GREATER: (1, -1),
+    Role.GREATER_OR_EQUAL: (1, 0),
+    Role.LESS: (-1, -1),
+    Role.LESS_OR_EQUAL: (-1, 0),
+}
 MAX_DEPTH = 6  # of `and` and `or`
 
 
@@ -60,8 +63,8 @@ def _from_ops(condition: Tensor, keeps: bool, loops: Loops, depth: int) -> list[
     def of_operand(index: int, keeps: bool) -> list[Mask]:
         return explained(condition.operand(index), keeps, loops, depth - (len(node.operands) > 1))
 
-    if comparison := _comparison(node):
-        sign, extra = comparison
+    if role in _COMPARISONS:
+        sign, extra = _COMPARISONS[role]
         left, right = (sums.as_sum(condition.operand(index), loops) for index in (0, 1))
         if left is None or right is None:
             return None
@@ -83,12 +86,6 @@ def _from_ops(condition: Tensor, keeps: bool, loops: Loops, depth: int) -> list[
     if role is (Role.AND if keeps else Role.OR):
         return of_operand(0, keeps) + of_operand(1, keeps)
     return None
-
-
-def _comparison(node: Node) -> tuple[int, int] | None:
-    if node.op.name == "arith.cmpi":
-        return _CMPI.get(arith.predicate(node.op))
-    return _COMPARISONS.get(node.role)
 
 
 def _is_boolean(tensor: Tensor) -> bool:

@@ -4,13 +4,10 @@ from collections import defaultdict
 
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
 from attnladder.reference.ir.core.types import Shape
-from attnladder.reference.ir.dialects import OPS, tosa
-from attnladder.reference.ir.dialects.shared import graph as tensor_ops
+from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.lifting import regions
-from attnladder.reference.ir.lifting.nodes import MOVE, Axes, Node
-from attnladder.reference.ir.ops.definition import Role
-
-CONTROL_FLOW = ("scf.", "flow.")  # their regions work on tensors, as a function does
+from attnladder.reference.ir.lifting.nodes import MOVE, Node
+from attnladder.reference.ir.ops.definition import MOVES_DATA, Axes, Role, Storage
 
 
 class Graph:
@@ -29,7 +26,7 @@ class Graph:
             for value in read:
                 self.readers[value].add(op)
             made = regions.result_nodes(op, self.nodes) if op.regions else [self._plain(op)]
-            for region in op.regions if op.name.startswith(CONTROL_FLOW) else ():
+            for region in op.regions if OPS[op.name].storage is Storage.REGIONS else ():
                 self._add(region, op)
             for index, value in enumerate(op.results):
                 node = made[index] if index < len(made) else None
@@ -41,25 +38,25 @@ class Graph:
         values = op.operands + op.results
         if len(op.results) != 1 or op.symbol or not all(value.type.ranked for value in values):
             return None
-        role = OPS[op.name].role if tosa.is_plain(op) else Role.OTHER
-        type, operands = op.result.type, [self.nodes[value] for value in op.operands]
-        rank = len(type.shape)
-        if role is Role.MATMUL and (len(operands) == 2 or op.name.startswith("tosa.")):
-            batches = (range(rank - len(each.shape), rank - 2) for each in operands[:2])
-            maps: list[Axes] = [(*next(batches), rank - 2, -1), (*next(batches), -1, rank - 1)]
-            inner = operands[0].shape[-1] or operands[1].shape[-2]
-            return Node(role, op, type, operands[:2], maps, (inner,))
-        if role in (Role.REDUCE_MAX, Role.REDUCE_SUM):
-            axes = sorted(tensor_ops.axes(op))
-            map = tuple(-1 - axes.index(axis) if axis in axes else axis for axis in range(rank))
-            reduced: Shape = tuple(operands[0].shape[axis] for axis in axes)
-            return Node(role, op, type, operands[:1], [map], reduced)
-        if role is Role.TRANSPOSE:
-            order = tensor_ops.permutation(op)
-            map = tuple(order.index(axis) for axis in range(rank))
-            return Node(MOVE, op, type, operands[:1], [map], foldable=True)
-        if op.name == "tensor.cast":
-            return Node(MOVE, op, type, operands, foldable=True)
-        if role in (Role.MATMUL, Role.ATTENTION, Role.INDEX):
+        definition = OPS[op.name]
+        role, type = definition.role_of(op), op.result.type
+        operands = [self.nodes[value] for value in op.operands]
+        if role in (Role.ATTENTION, Role.INDEX):
             return None
-        return Node(role, op, type, operands, foldable=role is not Role.SOFTMAX)
+        if role in (Role.OTHER, Role.SOFTMAX) or definition.operand_axes is None:
+            return Node(role, op, type, operands, foldable=role is not Role.SOFTMAX)
+        maps = definition.operand_axes(op)
+        operands = operands[: len(maps)]  # the others are settings, such as a zero point of 0
+        if role in MOVES_DATA:
+            return Node(MOVE, op, type, operands, maps, foldable=True)
+        return Node(role, op, type, operands, maps, _reduced_sizes(operands, maps))
+
+
+def _reduced_sizes(operands: list[Node], maps: list[Axes]) -> Shape:
+    """The length of each axis that is reduced, from any operand in which it is static."""
+    sizes: dict[int, int | None] = {}
+    for operand, axes in zip(operands, maps, strict=True):
+        for axis, size in zip(axes, operand.shape, strict=True):
+            if axis is not None and axis < 0 and sizes.get(axis) is None:
+                sizes[axis] = size
+    return tuple(sizes[axis] for axis in sorted(sizes, reverse=True))

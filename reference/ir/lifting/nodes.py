@@ -10,14 +10,11 @@ import numpy as np
 
 from attnladder.reference.core.formats import FORMATS, Array, DType
 from attnladder.reference.ir.core import numerics
-from attnladder.reference.ir.core.ssa import Block, Op, Value
+from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Shape, Type
 from attnladder.reference.ir.dialects import OPS
-from attnladder.reference.ir.ops.definition import Role
+from attnladder.reference.ir.ops.definition import Axes, Role
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
-
-Axes = tuple[int | None, ...]
-"""For each axis of an operand, the result's axis that it follows. -1, -2, ... are reduced."""
 
 MOVE = Role.TRANSPOSE  # here also a broadcast: any view that `Axes` can describe
 VIEWS = (MOVE, Role.RESHAPE, Role.VIEW)
@@ -72,8 +69,9 @@ class Node:
     @property
     def is_integer_cast(self) -> bool:
         """Whether it converts an integer, and reads it as its type says."""
-        reads_unsigned = self.op.name.endswith(("ui", "uitofp"))
-        return self.role is Role.CAST and self.operands[0].dtype.kind in "iu" and not reads_unsigned
+        if self.role is not Role.CAST or OPS[self.op.name].reads_unsigned:
+            return False
+        return self.operands[0].dtype.kind in "iu"
 
     @property
     def is_exact_cast(self) -> bool:
@@ -104,8 +102,7 @@ class Node:
             axes = list(zip(self.axes(0), known[0].strides, known[0].shape, strict=True))
             strides = {axis: stride for axis, stride, size in axes if size != 1}
             return numerics.strided(known[0], shape, [strides.get(a, 0) for a in range(len(shape))])
-        alone = Block(self.op.operands, [self.op, Op("yield", self.op.location, self.op.results)])
-        return np.broadcast_to(Interpreter(OPS).run_block(alone, known)[0], shape)
+        return np.broadcast_to(Interpreter(OPS).run_op(self.op, known)[0], shape)
 
     @cached_property
     def number(self) -> float | None:

@@ -8,8 +8,8 @@ from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Shape, Type
 from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.dialects.upstream import linalg
-from attnladder.reference.ir.lifting.nodes import MOVE, Axes, Node
-from attnladder.reference.ir.ops.definition import Role
+from attnladder.reference.ir.lifting.nodes import MOVE, Node
+from attnladder.reference.ir.ops.definition import Axes, Role
 from attnladder.reference.ir.ops.indices import INDEX
 from attnladder.reference.ir.rewriting.builder import Builder
 from attnladder.reference.ir.rewriting.rules import Obstacle
@@ -64,7 +64,7 @@ class Region:
         """Once its arguments are defined."""
         body = self.owner.regions[0]
         for op in body.ops[:-1]:
-            role = OPS[op.name].role
+            role = OPS[op.name].role_of(op)
             read = [self._node(v) for v in op.values_read() if v in self.nodes or v in self.outside]
             scalars = [node for node in read if not (node.value and node.shape)]
             varying = [i for node in scalars for i, size in enumerate(node.shape) if size != 1]

@@ -9,9 +9,9 @@ may lie anywhere: comparing layouts shows whether each row gets its own max and 
 from dataclasses import dataclass, field
 
 from attnladder.reference.core.formats import FORMATS
+from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.dialects.fused import layouts
 from attnladder.reference.ir.dialects.fused.layouts import Axis
-from attnladder.reference.ir.dialects.shared import graph as tensor_ops
 from attnladder.reference.ir.lifting.nodes import Node
 from attnladder.reference.ir.lifting.tracing import Tensor
 from attnladder.reference.ir.ops.definition import Role
@@ -64,10 +64,9 @@ class Softmax:
         self.nodes.append(probs.node)
         if probs.role is Role.SOFTMAX:
             op = probs.node.op
-            (axis,) = (
-                [op.integer("dimension")] if "dimension" in op.attributes else tensor_ops.axes(op)
-            )
-            if probs.layout[axis] != self.keys:
+            operand_axes = OPS[op.name].operand_axes
+            assert operand_axes, "the record of a softmax says which axis it runs along"
+            if probs.layout[operand_axes(op)[0].index(-1)] != self.keys:
                 raise Obstacle(op, "does not run over the keys")
             return probs.operand(0)
         if probs.role is Role.EXP:

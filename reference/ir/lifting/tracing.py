@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.dialects.fused import layouts
 from attnladder.reference.ir.dialects.fused.layouts import Axis, Layout
-from attnladder.reference.ir.dialects.upstream import reshapes
-from attnladder.reference.ir.lifting.nodes import MOVE, Axes, Node
-from attnladder.reference.ir.ops.definition import Role
+from attnladder.reference.ir.lifting.nodes import MOVE, Node
+from attnladder.reference.ir.ops.definition import Axes, Role
 
 # TOSA has no broadcast. It adds zeros.
 _NEUTRAL = {Role.ADD: 0, Role.MULTIPLY: 1, Role.MAXIMUM: -math.inf}
@@ -81,9 +81,8 @@ class Tensor(NamedTuple):
 
     def _before_reshape(self) -> Layout | None:
         op, shape = self.node.op, self.node.operands[0].shape
-        groups = (
-            reshapes.reassociation(op) if op.name in (reshapes.COLLAPSE, reshapes.EXPAND) else []
-        )
+        axis_groups = OPS[op.name].axis_groups
+        groups = axis_groups(op) if axis_groups else []
         # With several dynamic axes, only the op's own groups say which of them belong together.
         if shape.count(None) < 2 or not groups:
             pieces = [(self.layout, shape)]

@@ -19,7 +19,7 @@ from attnladder.reference.ir.dialects.upstream import slices
 from attnladder.reference.ir.errors import IRError, Unsupported, UnsupportedIR
 from attnladder.reference.ir.modules.function_parser import ARGUMENT_ATTRIBUTES, RESULT_ATTRIBUTES
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.text.attribute_parser import TermParser
+from attnladder.reference.ir.text.attribute_parser import AttributeParser
 
 _BINDING = re.compile(r"!\w+\.dispatch\.tensor<\s*(readonly|writeonly|readwrite)\s*:\s*(.*)>")
 _MEMREF = re.compile(r"memref<([^,<>]*)")
@@ -50,7 +50,7 @@ def _held_by(binding: Value) -> Type:
     else:
         raise Unsupported(f"a binding must hold a tensor; {binding.name} is {binding.type}")
     try:
-        type = TermParser(text, "").type()
+        type = AttributeParser(text, "").type()
     except IRError as error:
         raise ValueError(f"in the type of {binding.name}: {error.reason}") from None
     indices.require_tensors(Value(type))

@@ -6,15 +6,15 @@ from attnladder.reference.ir.core.attributes import GLOBAL, FunctionType
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
 from attnladder.reference.ir.core.types import Type, same_types, types_text
 from attnladder.reference.ir.errors import IRError, UnsupportedIR
+from attnladder.reference.ir.modules.op_parser import OpParser
 from attnladder.reference.ir.text import forms
-from attnladder.reference.ir.text.parser import Parser
 
 KINDS = ("func.func", "util.func")
 INITIALIZER = "util.initializer"
 VISIBILITY, ARGUMENT_ATTRIBUTES, RESULT_ATTRIBUTES = "sym_visibility", "arg_attrs", "res_attrs"
 
 
-def function(parser: Parser) -> Function:
+def function(parser: OpParser) -> Function:
     found = Function("", parser.location(), Block(), kind=parser.op_name)
     parser.start_function()
     (_generic_form if parser.take().kind == "string" else _custom_form)(parser, found)
@@ -25,7 +25,7 @@ def function(parser: Parser) -> Function:
     return found
 
 
-def initializer(parser: Parser) -> Function:
+def initializer(parser: OpParser) -> Function:
     """As a function that has the name of the one global that it stores, and returns its value."""
     op = Op(INITIALIZER, parser.location())
     parser.start_function()
@@ -52,19 +52,16 @@ def initializer(parser: Parser) -> Function:
     return Function(name, op.location, Block([], ops), "util.func", {VISIBILITY: "private"})
 
 
-def _custom_form(parser: Parser, function: Function) -> None:
+def _custom_form(parser: OpParser, function: Function) -> None:
     """`private @name(%a: type {attributes}) -> (type {attributes}) attributes {...} {body}`"""
     arguments = function.body.arguments
     argument_types: dict[str, Type] = {}
     results: list[Type] = []
 
     def argument() -> dict[str, Any]:
-        name = ""
-        if parser.token.kind == "value":
-            name = parser.take().text
-            parser.expect(":")
-        arguments.append(Value(parser.type(), name))
-        argument_types[name] = arguments[-1].type
+        is_named = parser.token.kind == "value"  # a declaration may give only the type
+        arguments.append(parser.argument() if is_named else Value(parser.type(), ""))
+        argument_types[arguments[-1].name] = arguments[-1].type
         attributes = parser.dictionary()
         parser.skip_location()
         return attributes
@@ -98,7 +95,7 @@ def _may_lack_a_body(function: Function) -> bool:
     return function.attributes.get(VISIBILITY) in ("private", "nested")
 
 
-def _result_type(parser: Parser, arguments: dict[str, Type]) -> Type:
+def _result_type(parser: OpParser, arguments: dict[str, Type]) -> Type:
     """A type. In `util.func`, also `%argument` or `%argument as type`, which share its memory."""
     if parser.token.kind != "value":
         return parser.type()
@@ -108,7 +105,7 @@ def _result_type(parser: Parser, arguments: dict[str, Type]) -> Type:
     return parser.type() if parser.accept("as") else tied
 
 
-def _read_generic(parser: Parser, op: Op) -> None:
+def _read_generic(parser: OpParser, op: Op) -> None:
     try:
         forms.generic(parser, op)
     except IRError:
@@ -117,7 +114,7 @@ def _read_generic(parser: Parser, op: Op) -> None:
         raise op.error(str(error)) from None
 
 
-def _generic_form(parser: Parser, function: Function) -> None:
+def _generic_form(parser: OpParser, function: Function) -> None:
     op = Op(function.kind, function.location)
     _read_generic(parser, op)
     name, type = op.attributes.pop("sym_name", None), op.attributes.pop("function_type", None)
@@ -146,7 +143,7 @@ def _check_return(function: Function) -> None:
         )
 
 
-def _check_effects(parser: Parser, function: Function) -> None:
+def _check_effects(parser: OpParser, function: Function) -> None:
     """A function without results gives what it prints, checks or writes, so it needs those ops."""
     shows_nothing = not any(op.has_effect for op in function.body.ops[:-1])
     has_memory = any(op.name.endswith("binding.subspan") for op in function.body.ops)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from attnladder.reference.ir.core.ssa import Function, Op
 from attnladder.reference.ir.errors import IRError, UnsupportedIR
 from attnladder.reference.ir.modules import function_parser
+from attnladder.reference.ir.modules.op_parser import OpParser
 from attnladder.reference.ir.ops.definition import OpDefinition
 from attnladder.reference.ir.text import sections
 from attnladder.reference.ir.text.lexer import STRING, unquoted
-from attnladder.reference.ir.text.parser import Parser
 from attnladder.reference.ir.text.skipping import OP_NAME, skip_op
 
 _MODULES = ("module", "builtin.module")
@@ -36,7 +36,7 @@ class Entry:
     is_function: bool = True
 
 
-class ModuleParser(Parser):
+class ModuleParser(OpParser):
     def __init__(self, text: str, file: str, ops: Mapping[str, OpDefinition]) -> None:
         text, self._sections = sections.sections(sections.cleaned(text))
         super().__init__(text, file, ops)

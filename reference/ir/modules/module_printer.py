@@ -12,13 +12,14 @@ from attnladder.reference.ir.modules.function_parser import (
     RESULT_ATTRIBUTES,
     VISIBILITY,
 )
+from attnladder.reference.ir.modules.op_printer import WIDTH, OpPrinter
 from attnladder.reference.ir.text.attribute_printer import Names
-from attnladder.reference.ir.text.printer import WIDTH, Printer, indented
+from attnladder.reference.ir.text.printer import indented
 
 
 def to_text(function: Function, *, generic: bool = False) -> str:
     """MLIR that reads back as `function`, which comes first. `generic` uses no custom form."""
-    printer, names = Printer(OPS, generic=generic), Names()
+    printer, names = OpPrinter(OPS, generic=generic), Names()
     symbols: list[Function | Op] = [function]
     printer.symbols[function] = names.unique(function.name)
     for each in symbols:  # which grows on the way
@@ -40,7 +41,7 @@ def _name_of(symbol: Function | Op) -> str:
     return symbol.name if isinstance(symbol, Function) else str(symbol.attributes["sym_name"])
 
 
-def _custom_form(printer: Printer, function: Function) -> str:
+def _custom_form(printer: OpPrinter, function: Function) -> str:
     attributes, body = dict(function.attributes), function.body
 
     def annotated(texts: list[str], name: str) -> list[str]:
@@ -81,7 +82,7 @@ def _one_dictionary_each(found: Any, items: Sequence[str]) -> bool:
     return is_list and any(found) and all(isinstance(each, dict) for each in found)
 
 
-def _generic_form(printer: Printer, function: Function) -> str:
+def _generic_form(printer: OpPrinter, function: Function) -> str:
     arguments = tuple(value.type for value in function.body.arguments)
     attributes = {
         "sym_name": printer.symbols[function],

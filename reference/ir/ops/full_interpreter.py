@@ -10,11 +10,9 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
 from attnladder.reference.ir.core.types import FLOATS, Type, shape_text
 from attnladder.reference.ir.errors import IRError
-from attnladder.reference.ir.ops.definition import OpDefinition, Role
+from attnladder.reference.ir.ops.definition import MOVES_DATA, OpDefinition, Role
 from attnladder.reference.online import online
 from attnladder.reference.problem import Problem, Result
-
-_MOVES_DATA_ONLY = (Role.CONSTANT, Role.RESHAPE, Role.TRANSPOSE, Role.VIEW)
 
 Watch = Callable[[Value, Array], Array]
 
@@ -82,6 +80,12 @@ class Interpreter:
             self.values.pop(value, None)
         return yielded
 
+    def run_op(self, op: Op, operands: Sequence[Array]) -> list[Array]:
+        """The results of one op, apart from its function."""
+        self.values.update(zip(op.operands, operands, strict=True))
+        self._step(op)
+        return [self.values[value] for value in op.results]
+
     def run_region(
         self, region: Block, arguments: Sequence[Array], loops: Sequence[range]
     ) -> list[Array]:
@@ -111,7 +115,7 @@ class Interpreter:
             arrays = made if isinstance(made, list) else [made]
             for value, array in zip(op.results, map(np.asarray, arrays), strict=True):
                 self._check_shape(op, value.type, array)
-                as_it_is = definition.role in _MOVES_DATA_ONLY or definition.any_type
+                as_it_is = definition.role in (Role.CONSTANT, *MOVES_DATA) or definition.any_type
                 self.values[value] = array if as_it_is else self.rounded(array, value.type)
         except IRError:
             raise

@@ -15,8 +15,8 @@ from itertools import takewhile
 
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.dialects.iree.lowering_config import counts_loops
+from attnladder.reference.ir.dialects.shared.constants import known_integer
 from attnladder.reference.ir.dialects.upstream.reshapes import reassociation
-from attnladder.reference.ir.inputs.sizes import constant_integer
 from attnladder.reference.ir.passes.copies import Copy, steps_back
 from attnladder.reference.ir.passes.iree_parts import Attention
 from attnladder.reference.ir.passes.splitting import Split
@@ -36,7 +36,7 @@ def fuse_broadcast(builder: Builder, op: Op, *, into: str = "attention") -> list
 
 def _size_without_the_copy(builder: Builder, op: Op) -> list[Value]:
     """A `tensor.dim` of a broadcast would keep it alive."""
-    tensor, axis = op.operands[0], constant_integer(op.operands[1])
+    tensor, axis = op.operands[0], known_integer(op.operands[1])
     if not _moves(tensor) or axis is None or axis not in range(len(tensor.type.shape)):
         return op.results
     return [builder.index(builder.size(tensor, axis))]

@@ -16,16 +16,11 @@ import numpy as np
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
 from attnladder.reference.ir.dialects import OPS
-from attnladder.reference.ir.dialects.upstream import scf, slices
-from attnladder.reference.ir.dialects.upstream.tensor import EMPTY
+from attnladder.reference.ir.dialects.upstream import scf
 from attnladder.reference.ir.inputs import random_inputs
-from attnladder.reference.ir.inputs.sizes import shape as shape_terms
-from attnladder.reference.ir.ops.definition import Role
+from attnladder.reference.ir.ops.constraints import axis_terms
+from attnladder.reference.ir.ops.definition import Role, Storage
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
-
-_FREE = EMPTY, slices.EXTRACT, "util.optimization_barrier"
-_HOLDS_OTHERS = ("scf.", "flow.dispatch")  # the ops inside count instead
-_SHAPED_AS_OUTS = ("linalg.", "iree_linalg_ext.")
 
 
 def materialised(function: Function, dims: random_inputs.Dims) -> dict[str, int]:
@@ -33,7 +28,7 @@ def materialised(function: Function, dims: random_inputs.Dims) -> dict[str, int]
     found: dict[Value, int] = {}
 
     def evaluate(interpreter: Interpreter, op: Op, *arrays: Array) -> Any:
-        if op.name.startswith("check."):  # there are no numbers to check
+        if not (op.results or op.regions or op.symbol):  # it checks or prints; there are no numbers
             return []
         if op.name == scf.FOR:
             start, end, step, *carried = arrays
@@ -48,7 +43,7 @@ def materialised(function: Function, dims: random_inputs.Dims) -> dict[str, int]
     ops = {name: replace(definition, evaluate=evaluate) for name, definition in OPS.items()}
     sizes = random_inputs.chosen_sizes(function, dims, lengths=())
     arguments = [
-        _placeholder(value, [sizes[size] or 0 for size in shape_terms(value)], sizes[value] or 1)
+        _placeholder(value, [sizes[size] or 0 for size in axis_terms(value)], sizes[value] or 1)
         for value in function.body.arguments
     ]
     Interpreter(ops).run(function, arguments)
@@ -68,7 +63,7 @@ def _in_place(block: Block, carried: Sequence[Value] = ()) -> Iterator[Value]:
     for op in block.ops:
         if op.name == scf.FOR:
             yield from _in_place(op.regions[0], op.regions[0].arguments)
-        elif op.name.startswith(_SHAPED_AS_OUTS) and _stores(op):
+        elif OPS[op.name].storage is Storage.OUTS and _stores(op):
             for out, result in zip(op.operands[-len(op.results) :], op.results, strict=True):
                 if out in spare and last_reader[out] is op:
                     yield result
@@ -80,7 +75,7 @@ def _placeholder(value: Value, shape: Sequence[int], number: int = 1) -> Array:
 
 
 def _reshapes(op: Op) -> bool:
-    return OPS[op.name].role is Role.RESHAPE or op.name == "tensor.reshape"
+    return OPS[op.name].role is Role.RESHAPE or OPS[op.name].storage is Storage.OPERAND
 
 
 def _stores(op: Op) -> bool:
@@ -88,13 +83,13 @@ def _stores(op: Op) -> bool:
     if definition.role is Role.CONSTANT or _reshapes(op) or definition.any_type or op.symbol:
         return False
     makes_tensors = op.results and all(value.type.is_tensor for value in op.results)
-    return bool(makes_tensors) and op.name not in _FREE and not op.name.startswith(_HOLDS_OTHERS)
+    return bool(makes_tensors) and definition.storage in (Storage.NEW, Storage.OUTS)
 
 
 def _result_shapes(
     interpreter: Interpreter, op: Op, arrays: Sequence[Array]
 ) -> list[tuple[int, ...]]:
-    if op.name.startswith(_SHAPED_AS_OUTS):
+    if OPS[op.name].storage is Storage.OUTS:
         return [array.shape for array in arrays[-len(op.results) :]]
     if all(None not in value.type.shape for value in op.results):
         return [value.type.static_shape for value in op.results]

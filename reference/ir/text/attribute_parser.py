@@ -33,7 +33,7 @@ _RESOURCE = re.compile(
 )  # the first four bytes give an alignment
 
 
-class TermParser(TypeParser):
+class AttributeParser(TypeParser):
     def define_alias(self) -> None:
         """`#name = attribute` or `!name = type`"""
         name = self.take().text

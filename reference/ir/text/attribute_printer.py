@@ -37,7 +37,7 @@ class Names:
         return name
 
 
-class TermPrinter:
+class AttributePrinter:
     def __init__(self) -> None:
         self.aliases: dict[str, str] = {}  # from a map's text to its name
         self._alias_names = Names()

@@ -1,15 +1,9 @@
 """Spellings that many ops share. Each reads what follows the op's name."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from attnladder.reference.ir.core.attributes import SEGMENTS, DenseArray, Opaque
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.errors import Unsupported
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.parser import Parser
 
 # Licences to optimise, which we carry and never use: from the keyword to the attribute's name.
 FLAGS = {"fastmath": "fastmath", "overflow": "overflowFlags"}

@@ -94,7 +94,7 @@ class TypeParser(Lexer, ABC):
 
     @abstractmethod
     def attribute(self) -> Any:
-        """Types and attributes hold each other. `TermParser` adds the other half."""
+        """Types and attributes hold each other. `AttributeParser` adds the other half."""
 
     def types(self) -> list[Type]:
         """`a, b` or `(a, b)`."""

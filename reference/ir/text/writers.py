@@ -1,17 +1,12 @@
 """The spellings of `forms`, the other way round. Each gives the pieces after the op's name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from attnladder.reference.ir.core.attributes import SEGMENTS, Opaque
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import SHAPED
 from attnladder.reference.ir.text.forms import FLAGS
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.printer import Printer
 
 
 def flags_and_dictionary(printer: Printer, op: Op, *elided: str) -> list[str]:

@@ -39,7 +39,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
 }
 # The ops of the program, and the attributes that follow their operands.
 _ATTRIBUTES: dict[str, Callable[[Op], list[Any]]] = {
-    "transpose": lambda op: [graph.permutation(op)],
+    "transpose": lambda op: [op.integers("permutation")],
     "broadcast": lambda op: [op.integer("axis"), op.integers("out_lens")],
     "where": lambda op: [],
     "reduce_max": lambda op: [graph.axes(op)],

@@ -12,22 +12,18 @@ The loops run over batches and heads (b), queries (m), keys (n), the head size (
 Each input is a word, perhaps an operand, and its layout. They apply in the order written.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from attnladder.reference.core.config import Config, Product
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.dialects.fused import layouts
 from attnladder.reference.ir.dialects.fused.layouts import Layout, Loops
 from attnladder.reference.ir.text import forms
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 ATTENTION = "attnladder.attention"
 BATCH, QUERIES, KEYS, DIM, V_DIM = LETTERS = "b", "m", "n", "d", "e"

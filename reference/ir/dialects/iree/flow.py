@@ -1,10 +1,7 @@
 """IREE's `flow`: the ops on tensors that its tests use, and dispatch regions, which just run."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +14,10 @@ from attnladder.reference.ir.dialects.iree import util
 from attnladder.reference.ir.dialects.upstream import arith, scf
 from attnladder.reference.ir.dialects.upstream.func import show
 from attnladder.reference.ir.ops import indices
+from attnladder.reference.ir.ops.constraints import (
+    Constraints,
+    sizes_from_operands,
+)
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -24,10 +25,8 @@ from attnladder.reference.ir.ops.definition import (
     require_same_element,
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 DYNAMIC_CONSTANT, REGION = "flow.tensor.dynamic_constant", "flow.dispatch.region"
 TIE_SHAPE, RESHAPE = "flow.tensor.tie_shape", "flow.tensor.reshape"
@@ -51,6 +50,10 @@ def _write_dynamic_constant(printer: Printer, op: Op) -> list[str]:
     return [*arith.write_constant(printer, op), "->", op.result.type.text]
 
 
+def _dynamic_constant_sizes(constraints: Constraints, op: Op) -> None:
+    constraints.same_shape(op.result, Value(op.attributes["value"].type))
+
+
 def _parse_same_shape(parser: Parser, op: Op) -> None:
     """`%a : type{sizes}`"""
     op.operands = [parser.operand()]
@@ -62,6 +65,11 @@ def _parse_same_shape(parser: Parser, op: Op) -> None:
 def _verify_same_shape(op: Op) -> None:
     scf.require_types("its result is", op.results, op.operands[:1])
     indices.require_sizes(op.result.type, op.operands[1:])
+
+
+def _same_shape_sizes(constraints: Constraints, op: Op) -> None:
+    constraints.same_shape(op.result, op.operands[0])
+    sizes_from_operands(constraints, op)
 
 
 def _parse_new_shape(parser: Parser, op: Op) -> None:
@@ -164,18 +172,30 @@ def _one_workgroup(interpreter: Interpreter, op: Op, *workload: Array) -> list[A
 
 
 _SAME_SHAPE = OpDefinition(
-    util.passed_on, _verify_same_shape, ANY_NUMBER[1:], syntax=_parse_same_shape
+    util.passed_on,
+    _verify_same_shape,
+    ANY_NUMBER[1:],
+    syntax=_parse_same_shape,
+    sizes=_same_shape_sizes,
 )
 
 OPS = {
     "flow.tensor.constant": arith.OPS["arith.constant"],
     DYNAMIC_CONSTANT: replace(
-        arith.OPS["arith.constant"], syntax=_parse_dynamic_constant, write=_write_dynamic_constant
+        arith.OPS["arith.constant"],
+        syntax=_parse_dynamic_constant,
+        write=_write_dynamic_constant,
+        sizes=_dynamic_constant_sizes,
     ),
     TIE_SHAPE: _SAME_SHAPE,
     "flow.tensor.clone": _SAME_SHAPE,
     RESHAPE: OpDefinition(
-        _reshape, _verify_new_shape, ANY_NUMBER[1:], Role.RESHAPE, _parse_new_shape
+        _reshape,
+        _verify_new_shape,
+        ANY_NUMBER[1:],
+        Role.RESHAPE,
+        _parse_new_shape,
+        sizes=sizes_from_operands,
     ),
     **dict.fromkeys(
         ["flow.tensor.bitcast", "iree_tensor_ext.bitcast"],
@@ -184,8 +204,13 @@ OPS = {
     "flow.tensor.trace": OpDefinition(
         show, lambda op: None, ANY_NUMBER, syntax=_parse_trace, results=0
     ),
-    REGION: OpDefinition(
-        _run_region, _verify_region, ANY_NUMBER, Role.OTHER, _parse_region, ANY_NUMBER, 2
+    REGION: scf.control_flow(
+        _run_region,
+        _verify_region,
+        ANY_NUMBER,
+        syntax=_parse_region,
+        regions=2,
+        sizes=scf.yielded_sizes,
     ),
     # The generic form has no way to pass over the region that holds this.
     "iree_tensor_ext.dispatch.workgroup_count_from_slice": OpDefinition(

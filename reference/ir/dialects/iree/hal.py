@@ -4,11 +4,8 @@ None is ever run: `boundary` turns them into arguments and results. So their rea
 memory, the tensor and its sizes, and pass over where and when it is placed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core.attributes import SEGMENTS, DenseArray
@@ -19,9 +16,7 @@ from attnladder.reference.ir.dialects.upstream import slices
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.ops.indices import INDEX
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.parser import Parser
 
 IMPORTS = ("hal.tensor.import", "torch_c.to_builtin_tensor")
 EXPORTS = ("hal.tensor.export", "torch_c.from_builtin_tensor")
@@ -92,13 +87,6 @@ def _parse_workgroups(parser: Parser, op: Op) -> None:
         op.operands += parser.bracketed("{", parser.operand) if None in type.shape else []
         op.add_result(type)
 
-    def binding() -> Value:
-        value = parser.new_value(INDEX)
-        parser.expect(":")
-        value.type = parser.type()
-        parser.skip_location()
-        return value
-
     parser.expect(":")
     parser.check_types(arguments, parser.bracketed("(", lambda: flow.sized_type(parser, op)))
     before_results = len(op.operands)
@@ -110,7 +98,7 @@ def _parse_workgroups(parser: Parser, op: Op) -> None:
     if parser.accept("attributes"):
         parser.dictionary()
     parser.expect("=")
-    op.regions = flow.body_and_count(parser, parser.bracketed("(", binding))
+    op.regions = flow.body_and_count(parser, parser.bracketed("(", parser.argument))
 
 
 def overwritten(op: Op) -> list[int]:

@@ -16,7 +16,7 @@ from attnladder.reference.ir.core.ssa import Block, Op, Value
 from attnladder.reference.ir.core.types import FLOATS, Type
 from attnladder.reference.ir.dialects.iree import iree_spec
 from attnladder.reference.ir.dialects.upstream import linalg
-from attnladder.reference.ir.ops.definition import OpDefinition, Role, require_float
+from attnladder.reference.ir.ops.definition import OpDefinition, Role, Storage, require_float
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text import forms, writers
 from attnladder.reference.ir.text.parser import Parser
@@ -226,6 +226,8 @@ def _definition(formula: Callable[[_Steps], list[Array]], results: int) -> OpDef
         regions=1,
         write=writers.ins_and_outs("indexing_maps", iree_spec.CONFIG),
         expand=_with_its_scale,
+        sizes=linalg.structured_sizes,
+        storage=Storage.OUTS,
     )
 
 

@@ -1,9 +1,6 @@
 """`iree_linalg_ext.gather`, which reads the pages of a KV cache through a table of indices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,17 +11,20 @@ from attnladder.reference.ir.core.ssa import Op, integer_list
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
 from attnladder.reference.ir.dialects.upstream import linalg
 from attnladder.reference.ir.ops import indices
+from attnladder.reference.ir.ops.constraints import (
+    Constraints,
+    axis_terms,
+)
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
+    Storage,
     require_integer,
     require_same_element,
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text import forms, writers
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 GATHER = "iree_linalg_ext.gather"
 AXES = "dimension_map"  # for each index in a row of the table, the source's axis that it indexes
@@ -86,4 +86,27 @@ def _gather(interpreter: Interpreter, op: Op, *arrays: Array) -> Array:
     return numerics.elementwise(np.where, wanted, *map(interpreter.widened, (found, out)))
 
 
-OPS = {GATHER: OpDefinition(_gather, _verify, (3, 4), syntax=_parse, write=_write)}
+def _sizes(constraints: Constraints, op: Op) -> None:
+    source, table, *mask, out = map(axis_terms, op.operands)
+    batch = batch_rank(op)
+    constraints.same_shape(op.result, op.operands[-1])
+    for sizes in zip(out[:batch], table, *mask, strict=False):
+        constraints.equate(*sizes)
+    for sizes in zip(reversed(out[batch:]), reversed(source), strict=False):
+        constraints.equate(*sizes)
+    if len(table) > batch:  # its last axis has an index for each of `AXES`
+        constraints.equate(table[-1], len(op.integers(AXES)))
+
+
+OPS = {
+    GATHER: OpDefinition(
+        _gather,
+        _verify,
+        (3, 4),
+        syntax=_parse,
+        write=_write,
+        sizes=_sizes,
+        indexed_axes=lambda op: [(op.operands[1], axis) for axis in op.integers(AXES)],
+        storage=Storage.OUTS,
+    )
+}

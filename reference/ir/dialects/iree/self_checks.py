@@ -1,10 +1,7 @@
 """The ops with which a test prints or checks its results: IREE's `check`, and a few others."""
 
-from __future__ import annotations
-
 import warnings
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +13,7 @@ from attnladder.reference.ir.core.types import Type, fits, shape_text
 from attnladder.reference.ir.dialects.upstream.func import show
 from attnladder.reference.ir.ops.definition import OpDefinition, require_float, require_integer
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.parser import Parser
 
 _TOLERANCES = {"atol": 1e-4, "rtol": 0.0}  # IREE's defaults
 

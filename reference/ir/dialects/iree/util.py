@@ -1,21 +1,26 @@
 """IREE's `util`: globals, and the ops that hide a value from the compiler or tell it about one."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
+from functools import partial
 
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core.attributes import UNIT, Constant, Opaque, Symbol
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.dialects.upstream import arith, scf
 from attnladder.reference.ir.dialects.upstream.func import require_symbol
-from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition, require_integer
+from attnladder.reference.ir.ops.constraints import (
+    Constraints,
+    passed_on_sizes,
+)
+from attnladder.reference.ir.ops.definition import (
+    ANY_NUMBER,
+    OpDefinition,
+    Storage,
+    require_integer,
+)
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text import forms, writers
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.parser import Parser
 
 ASSUME = "util.assume.int"
 
@@ -59,7 +64,7 @@ def _verify_assume(op: Op) -> None:
             raise ValueError("each operand needs a list of assumptions")
 
 
-def assumed(op: Op, operand: int, number: int) -> bool:
+def _assumed(op: Op, operand: int, number: int) -> bool:
     """Whether `number` meets one of the assumptions on an operand."""
 
     def holds(assumption: Opaque) -> bool:
@@ -68,6 +73,12 @@ def assumed(op: Op, operand: int, number: int) -> bool:
         return in_range and number % (facts.get("udiv") or 1) == 0
 
     return any(map(holds, op.attributes["assumptions"][operand]))
+
+
+def _assume_sizes(constraints: Constraints, op: Op) -> None:
+    passed_on_sizes(constraints, op)
+    for position, operand in enumerate(op.operands):
+        constraints.require(partial(_assumed, op, position), operand)
 
 
 def _parse_global(parser: Parser, op: Op) -> None:
@@ -133,9 +144,16 @@ OPS = {
         syntax=_parse_barrier,
         results=ANY_NUMBER,
         write=writers.terminator,
+        sizes=passed_on_sizes,
+        storage=Storage.NONE,
     ),
     ASSUME: OpDefinition(
-        passed_on, _verify_assume, ANY_NUMBER, syntax=_parse_assume, results=ANY_NUMBER
+        passed_on,
+        _verify_assume,
+        ANY_NUMBER,
+        syntax=_parse_assume,
+        results=ANY_NUMBER,
+        sizes=_assume_sizes,
     ),
     "util.global": OpDefinition(passed_on, lambda op: None, 0, syntax=_parse_global, results=0),
     "util.global.load": OpDefinition(_load, _verify_access, 0, syntax=_parse_load),

@@ -57,20 +57,24 @@ def _verify_softmax(op: Op) -> None:
     require_shape(op, graph.shape_of(op))
     require_float(op.result)
     require_same_element(op.operands[0], op.result)
-    if len(graph.axes(op)) != 1:
-        raise ValueError("it takes one axis")
+    graph.axis(op)
 
 
 def _softmax(interpreter: Interpreter, op: Op, scores: Array) -> Array:
     def rounded(array: Array) -> Array:
         return interpreter.widened(interpreter.rounded(array, op.result.type))
 
-    return numerics.softmax(interpreter.widened(scores), graph.axes(op)[0], rounded)
+    return numerics.softmax(interpreter.widened(scores), graph.axis(op), rounded)
 
 
 OPS = {
     "convert": OpDefinition(
-        _convert, lambda op: require_shape(op, graph.shape_of(op)), 1, Role.CAST, write=writers.cast
+        _convert,
+        lambda op: require_shape(op, graph.shape_of(op)),
+        1,
+        Role.CAST,
+        write=writers.cast,
+        refined_role=graph.cast_role,
     ),
     "add": elementwise(np.add, 2, Role.ADD),
     "sub": elementwise(np.subtract, 2, Role.SUBTRACT),
@@ -97,9 +101,13 @@ OPS = {
     "greater": elementwise(np.greater, 2, Role.GREATER),
     "greater_or_equal": elementwise(np.greater_equal, 2, Role.GREATER_OR_EQUAL),
     "where": OpDefinition(pointwise(np.where), _verify_where, 3, Role.SELECT),
-    "dot": OpDefinition(graph.product, _verify_dot, 2, Role.MATMUL),
+    "dot": OpDefinition(
+        graph.product, _verify_dot, 2, Role.MATMUL, operand_axes=graph.product_axes
+    ),
     "reduce_max": reduction(folded(np.maximum), Role.REDUCE_MAX),
     "reduce_sum": reduction(folded(np.add), Role.REDUCE_SUM),
     "reduce_mean": reduction(_mean),
-    "softmax": OpDefinition(_softmax, _verify_softmax, 1, Role.SOFTMAX),
+    "softmax": OpDefinition(
+        _softmax, _verify_softmax, 1, Role.SOFTMAX, operand_axes=graph.reduced_axes
+    ),
 }

@@ -1,7 +1,7 @@
 """Quantisation: a stored number `q` stands for `(q - zero) * scale`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -22,9 +22,7 @@ from attnladder.reference.ir.ops.definition import (
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text.parser import Parser
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.printer import Printer
 
 T = TypeVar("T")
 
@@ -86,7 +84,7 @@ def _parse_quant_dot(parser: Parser, op: Op) -> None:
     op.add_result(parser.type())
 
 
-def _write_quant_dot(printer: "Printer", op: Op) -> list[str]:
+def _write_quant_dot(printer: Printer, op: Op) -> list[str]:
     pairs = op.operands[::2], op.operands[1::2]
     names = ", ".join(" scaled by ".join(map(printer.name, pair)) for pair in pairs)
     types = ", ".join(" scaled by ".join(value.type.text for value in pair) for pair in pairs)
@@ -120,7 +118,7 @@ def _verify_unpack(op: Op) -> None:
     require_integer(op.operands[0], op.result)
     if not {source.element[-2:], target.element[-2:]} <= {"i4", "i8"}:
         raise ValueError(f"it works on 8 or 4 bits, not on {source.element} and {target.element}")
-    (axis,), shape = graph.axes(op), list(source.static_shape)
+    axis, shape = graph.axis(op), list(source.static_shape)
     if source.element.endswith("i8"):
         shape[axis] *= 2
     require_shape(op, shape)
@@ -134,7 +132,7 @@ def _unpack(interpreter: Interpreter, op: Op, packed: Array) -> Array:
     is_unsigned = op.attributes.get("isUnsigned", element == "ui8")
     bytes_ = packed.view(np.uint8 if is_unsigned else np.int8)
     numerics.make_room(op.result.type.static_shape, bytes_.dtype)
-    pairs = np.stack([bytes_ << 4 >> 4, bytes_ >> 4], axis=graph.axes(op)[0] + 1)
+    pairs = np.stack([bytes_ << 4 >> 4, bytes_ >> 4], axis=graph.axis(op) + 1)
     return pairs.reshape(op.result.type.static_shape)
 
 
@@ -148,6 +146,8 @@ OPS = {
         Role.MATMUL,
         _parse_quant_dot,
         write=_write_quant_dot,
+        refined_role=lambda op: Role.OTHER if op.operands[2:] else Role.MATMUL,  # with scales
+        operand_axes=graph.product_axes,
     ),
     "unpack": OpDefinition(_unpack, _verify_unpack, 1),
 }

@@ -2,23 +2,20 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
-from attnladder.reference.ir.core.attributes import Constant
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import SHAPED, shape_text
 from attnladder.reference.ir.dialects.shared import graph
-from attnladder.reference.ir.ops.definition import OpDefinition, Role, require_shape
-from attnladder.reference.ir.ops.full_interpreter import Interpreter
+from attnladder.reference.ir.dialects.shared.constants import constant
+from attnladder.reference.ir.ops.definition import Role, require_shape
 from attnladder.reference.ir.text import writers
 from attnladder.reference.ir.text.parser import Parser
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.printer import Printer
 
 
 def _parse_literal(parser: Parser, op: Op) -> None:
@@ -30,7 +27,7 @@ def _parse_literal(parser: Parser, op: Op) -> None:
     op.add_result(parser.type())
 
 
-def _write_literal(printer: "Printer", op: Op) -> list[str]:
+def _write_literal(printer: Printer, op: Op) -> list[str]:
     value = printer.attribute(op.attributes["value"])
     return [
         f"({value})",
@@ -38,22 +35,6 @@ def _write_literal(printer: "Printer", op: Op) -> list[str]:
         ":",
         op.result.type.text.removeprefix(SHAPED),
     ]
-
-
-def _verify_literal(op: Op) -> None:
-    value = op.attribute("value")
-    if not isinstance(value, Constant):
-        raise ValueError("its value must be `dense<...>`, with a type")
-    if numerics.stored(value.data).size != 1:  # one value fills any shape
-        require_shape(op, value.type.shape)
-    if value.type.dtype != op.result.type.dtype:
-        raise ValueError(f"its value is {value.type}, but its result is {op.result.type}")
-
-
-def _literal(interpreter: Interpreter, op: Op) -> Array:
-    data: Array = op.attributes["value"].data
-    shape = op.result.type.static_shape
-    return data if data.shape == shape else np.broadcast_to(data[(0,) * data.ndim], shape)
 
 
 def _flatten(op: Op, array: Array) -> Array:
@@ -107,16 +88,14 @@ def _multibroadcast(op: Op, array: Array) -> Array:
     return _expand(op, array, [1] * (len(lens) - array.ndim) + list(array.shape))
 
 
+_literal = constant(one_fills_any_shape=True)
 # Between a strided type and a tensor. Both hold the same logical array.
 _same_array = replace(graph.view(lambda op, array: array, Role.RESHAPE), write=writers.cast)
 
 OPS = {
-    "literal": OpDefinition(
-        _literal, _verify_literal, 0, Role.CONSTANT, _parse_literal, write=_write_literal
-    ),
-    # What `literal` once was.
-    "constant": OpDefinition(_literal, _verify_literal, 0, Role.CONSTANT, write=writers.functional),
-    "transpose": graph.view(graph.transpose, Role.TRANSPOSE),
+    "literal": replace(_literal, syntax=_parse_literal, write=_write_literal),
+    "constant": replace(_literal, write=writers.functional),  # what `literal` once was
+    "transpose": graph.transposition(lambda op: op.integers("permutation")),
     "reshape": graph.view(lambda op, x: graph.reshape(x, op.integers("dims")), Role.RESHAPE),
     "flatten": graph.view(_flatten, Role.RESHAPE),
     "slice": graph.view(_slice),

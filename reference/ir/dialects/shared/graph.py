@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 
 from attnladder.reference.core.formats import F32, F64, Array, DType
 from attnladder.reference.ir.core import numerics
-from attnladder.reference.ir.core.attributes import Constant
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
+from attnladder.reference.ir.dialects.shared.constants import known
 from attnladder.reference.ir.ops.definition import (
+    Axes,
     OpDefinition,
     Role,
+    along,
     require_same_element,
     require_shape,
 )
@@ -38,13 +41,12 @@ def axes(op: Op) -> list[int]:
     return found
 
 
-def known(value: Value) -> Array | None:
-    """The elements of `value`, if a constant op makes it."""
-    op = value.producer
-    if op is None or op.operands:
-        return None
-    constant = op.attributes.get("values", op.attributes.get("value"))
-    return constant.data if isinstance(constant, Constant) else None
+def axis(op: Op) -> int:
+    """The same, of an op that takes only one."""
+    found = axes(op)
+    if len(found) != 1:
+        raise ValueError("it takes one axis")
+    return found[0]
 
 
 def integers(op: Op, name: str, operand: int = 1) -> list[int]:
@@ -56,11 +58,6 @@ def integers(op: Op, name: str, operand: int = 1) -> list[int]:
     if data is None or value.type.is_float or data.size > 64:
         raise ValueError(f"its {name}, {value.name}, must be a short constant list of integers")
     return [int(item) for item in data.flat]
-
-
-def permutation(op: Op) -> list[int]:
-    """Of an op with the role TRANSPOSE, in NumPy's convention."""
-    return integers(op, "perms" if op.name.startswith("tosa.") else "permutation")
 
 
 # Views. Each is a function of (op, array), which is also tried on a blank array to verify it.
@@ -84,11 +81,24 @@ def view(
     return OpDefinition(evaluate, verify, operands, role)
 
 
-def transpose(op: Op, array: Array) -> Array:
-    order = permutation(op)
-    if sorted(order) != list(range(array.ndim)):
-        raise ValueError(f"{order} is not a permutation of {array.ndim} axes")
-    return array.transpose(order)
+def transposition(
+    permutation: Callable[[Op], list[int]], operands: int | Container[int] = 1
+) -> OpDefinition:
+    """Axis `n` of the result is axis `permutation(op)[n]` of the operand, as in NumPy."""
+
+    def transpose(op: Op, array: Array) -> Array:
+        return array.transpose(order(op))
+
+    def order(op: Op) -> list[int]:
+        given, rank = permutation(op), len(shape_of(op))
+        if sorted(given) != list(range(rank)):
+            raise ValueError(f"{given} is not a permutation of {rank} axes")
+        return given
+
+    def operand_axes(op: Op) -> list[Axes]:
+        return [tuple(map(order(op).index, range(len(shape_of(op)))))]
+
+    return replace(view(transpose, Role.TRANSPOSE, operands), operand_axes=operand_axes)
 
 
 def reshape(array: Array, sizes: Sequence[int]) -> Array:
@@ -150,7 +160,15 @@ def reduction(
         require(op.result)
         require_shape(op, [1 if axis in axes(op) else n for axis, n in enumerate(shape_of(op))])
 
-    return OpDefinition(lambda it, op, array: function(op, it.widened(array)), verify, 1, role)
+    def evaluate(interpreter: Interpreter, op: Op, array: Array) -> Array:
+        return function(op, interpreter.widened(array))
+
+    return OpDefinition(evaluate, verify, 1, role, operand_axes=reduced_axes)
+
+
+def reduced_axes(op: Op) -> list[Axes]:
+    """The `operand_axes` of an op that runs along its `axes`."""
+    return [along(sorted(axes(op)), len(shape_of(op)))]
 
 
 def folded(function: np.ufunc) -> Callable[[Op, Array], Array]:
@@ -171,6 +189,14 @@ def verify_product(op: Op) -> None:
             raise ValueError(f"a product of {operand.type.element} is no {op.result.type.element}")
         if not operand.type.is_float and operand.type.dtype.itemsize > 2:
             raise ValueError(f"it multiplies integers of up to 16 bits, not {operand.type.element}")
+
+
+def product_axes(op: Op) -> list[Axes]:
+    """The `operand_axes` of `a @ b`. The batch axes of each line up with the result's last."""
+    rank = len(op.result.type.shape)
+    rows, columns = rank - 2, rank - 1
+    a_batch, b_batch = (range(rank - len(shape_of(op, index)), rows) for index in (0, 1))
+    return [(*a_batch, rows, -1), (*b_batch, -1, columns)]
 
 
 def product(interpreter: Interpreter, op: Op, a: Array, b: Array) -> Array:
@@ -204,6 +230,10 @@ def reads_unsigned(op: Op) -> bool:
     said = any(op.attributes.get(name) for name in ("zeroExtend", "input_unsigned"))
     is_custom = op.attributes.get("operator_name") == "unsigned_cast"
     return (said or is_custom) and not op.operands[0].type.is_float
+
+
+def cast_role(op: Op) -> Role:
+    return Role.OTHER if reads_unsigned(op) else Role.CAST
 
 
 def quotient(a: Array, b: Array) -> Array:

@@ -14,7 +14,6 @@ from attnladder.reference.ir.dialects.tosa import (
     tosa_quantised,
     tosa_spelling,
 )
-from attnladder.reference.ir.dialects.tosa.tosa_quantised import is_plain as is_plain
 from attnladder.reference.ir.errors import Unsupported
 from attnladder.reference.ir.ops.definition import OpDefinition, Role
 from attnladder.reference.ir.text import writers

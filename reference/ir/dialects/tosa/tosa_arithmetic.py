@@ -122,14 +122,27 @@ def _position(find: Callable[..., Any], ignored: float) -> OpDefinition:
         array = numerics.contiguous(interpreter.widened(array))
         if np.fmax in _extremes(op) and array.dtype.kind == "f":
             array = np.where(np.isnan(array), ignored, array)
-        return find(array, graph.axes(op)[0])
+        return find(array, graph.axis(op))
 
     return OpDefinition(evaluate, verify, 1)
 
 
 OPS = {
-    "cast": OpDefinition(_cast, lambda op: require_shape(op, shape_of(op)), 1, Role.CAST),
-    "custom": OpDefinition(_custom, _verify_custom, ANY_NUMBER, Role.CAST, results=ANY_NUMBER),
+    "cast": OpDefinition(
+        _cast,
+        lambda op: require_shape(op, shape_of(op)),
+        1,
+        Role.CAST,
+        refined_role=graph.cast_role,
+    ),
+    "custom": OpDefinition(
+        _custom,
+        _verify_custom,
+        ANY_NUMBER,
+        Role.CAST,
+        results=ANY_NUMBER,
+        refined_role=graph.cast_role,
+    ),
     "add": elementwise(np.add, 2, Role.ADD),
     "sub": elementwise(np.subtract, 2, Role.SUBTRACT),
     "maximum": _extreme(0, Role.MAXIMUM),

@@ -9,10 +9,11 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
 from attnladder.reference.ir.dialects.shared import graph
+from attnladder.reference.ir.dialects.shared.concatenation import concatenation
+from attnladder.reference.ir.dialects.shared.constants import constant
 from attnladder.reference.ir.dialects.shared.graph import integers, shape_of, view
 from attnladder.reference.ir.dialects.tosa.tosa_quantised import old_setting, wide
 from attnladder.reference.ir.ops.definition import (
-    ANY_NUMBER,
     OpDefinition,
     Role,
     require_integer,
@@ -20,15 +21,6 @@ from attnladder.reference.ir.ops.definition import (
     require_shape,
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
-
-
-def _verify_const(op: Op) -> None:
-    data = graph.known(op.result)
-    if data is None:
-        raise ValueError("it needs the attribute `values = dense<...>`, with a type")
-    require_shape(op, data.shape)
-    if data.dtype != op.result.type.dtype:
-        raise ValueError(f"its values are {data.dtype}, but its result is {op.result.type}")
 
 
 def _reshape(op: Op, array: Array) -> Array:
@@ -65,26 +57,6 @@ def _tile(op: Op, array: Array) -> Array:
     spaced = array[(None, slice(None)) * array.ndim + (...,)]
     repeated = np.broadcast_to(spaced, [size for pair in pairs for size in pair])
     return numerics.reshape(repeated, [count * size for count, size in pairs])
-
-
-def _verify_concat(op: Op) -> None:
-    require_same_element(*op.operands, op.result)
-    (axis,), first = graph.axes(op), shape_of(op)
-    joined = [*first[:axis], None, *first[axis + 1 :]]
-    for operand in op.operands:
-        if not fits(joined, operand.type.shape):
-            shapes = f"a {shape_text(first)} and a {shape_text(operand.type.shape)}"
-            raise ValueError(f"{shapes} cannot be joined along axis {axis}")
-    lengths = [operand.type.shape[axis] for operand in op.operands]
-    joined[axis] = None if None in lengths else sum(length or 0 for length in lengths)
-    require_shape(op, joined)
-
-
-def _concat(interpreter: Interpreter, op: Op, *arrays: Array) -> Array:
-    numerics.make_room([sum(array.size for array in arrays)], arrays[0].dtype)
-    return np.concatenate(
-        [interpreter.rounded(x, op.result.type) for x in arrays], graph.axes(op)[0]
-    )
 
 
 def _pad_widths(op: Op) -> list[tuple[int, int]]:
@@ -154,19 +126,17 @@ def _scatter(interpreter: Interpreter, op: Op, values: Array, indices: Array, ne
     return result
 
 
-_const = OpDefinition(lambda _, op: graph.known(op.result), _verify_const, 0, Role.CONSTANT)
-
 OPS = {
-    "const": _const,
-    "const_shape": _const,
+    "const": constant(("values", "value")),
+    "const_shape": constant(("values", "value")),
     "identity": view(lambda op, x: x, Role.RESHAPE),
     "reshape": view(_reshape, Role.RESHAPE, (1, 2)),
-    "transpose": view(graph.transpose, Role.TRANSPOSE, (1, 2)),
+    "transpose": graph.transposition(lambda op: integers(op, "perms"), (1, 2)),
     "slice": view(_slice, operands=(1, 3)),
     "tile": view(_tile, operands=(1, 2)),
     "reverse": view(lambda op, x: np.flip(x, tuple(graph.axes(op)))),
-    "concat": OpDefinition(_concat, _verify_concat, ANY_NUMBER[1:]),
+    "concat": concatenation(graph.axis),
     "pad": OpDefinition(_pad, _verify_pad, (2, 3)),
-    "gather": OpDefinition(_gather, _verify_rows, 2),
+    "gather": OpDefinition(_gather, _verify_rows, 2, indexed_axes=lambda op: [(op.operands[1], 1)]),
     "scatter": OpDefinition(_scatter, _verify_rows, 3),
 }

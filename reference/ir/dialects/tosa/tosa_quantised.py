@@ -1,6 +1,7 @@
 """The ops that take a zero point or a shift. For floats, both must be 0."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from attnladder.reference.ir.core.attributes import Opaque
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import shape_text
 from attnladder.reference.ir.dialects.shared import graph
+from attnladder.reference.ir.dialects.shared.constants import known
 from attnladder.reference.ir.dialects.shared.graph import shape_of
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
@@ -55,16 +57,18 @@ def _constant_settings(op: Op) -> list[int] | None:
     for value in operands:
         if set(value.type.shape) - {1}:
             raise ValueError(f"{value.name} must be one number, not a {value.type}")
-    arrays = tuple(array for array in map(graph.known, operands) if array is not None)
+    arrays = tuple(array for array in map(known, operands) if array is not None)
     return _settings(op, arrays) if len(arrays) == len(operands) else None
 
 
-def is_plain(op: Op) -> bool:
-    """Whether an op means just what its role says, with no shift, zero point or change of sign."""
-    if op.name not in _SETTINGS:
-        return not graph.reads_unsigned(op)
-    numbers = _constant_settings(op)
-    return numbers is not None and not any(numbers)
+def _if_plain(role: Role) -> Callable[[Op], Role]:
+    """The op has its role only where its shift or zero points are known to be 0."""
+
+    def refined_role(op: Op) -> Role:
+        numbers = _constant_settings(op)
+        return Role.OTHER if numbers is None or any(numbers) else role
+
+    return refined_role
 
 
 def _verify_mul(op: Op) -> None:
@@ -120,7 +124,16 @@ def _negate(interpreter: Interpreter, op: Op, array: Array, *rest: Array) -> Arr
 
 
 OPS = {
-    "mul": OpDefinition(_mul, _verify_mul, (2, 3), Role.MULTIPLY),
-    "matmul": OpDefinition(_matmul, _verify_matmul, (2, 4), Role.MATMUL),
+    "mul": OpDefinition(
+        _mul, _verify_mul, (2, 3), Role.MULTIPLY, refined_role=_if_plain(Role.MULTIPLY)
+    ),
+    "matmul": OpDefinition(
+        _matmul,
+        _verify_matmul,
+        (2, 4),
+        Role.MATMUL,
+        refined_role=_if_plain(Role.MATMUL),
+        operand_axes=graph.product_axes,
+    ),
     "negate": OpDefinition(_negate, _verify_negate, (1, 3)),
 }

@@ -1,10 +1,8 @@
 """`affine`: the arithmetic on indices that tiling leaves behind."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +11,13 @@ from attnladder.reference.ir.core.attributes import SEGMENTS, UNIT, DenseArray
 from attnladder.reference.ir.core.loops import Map
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.ops import indices
+from attnladder.reference.ir.ops.constraints import (
+    pointwise_sizes,
+)
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 
 def _parse_map(parser: Parser, op: Op) -> None:
@@ -54,7 +53,9 @@ def _applying(choose: Callable[[Any, Any], Any] | None) -> OpDefinition:
         results = map.apply(arrays[: map.loops], arrays[map.loops :])
         return reduce(choose, results) if choose else results[0]
 
-    return OpDefinition(evaluate, verify, ANY_NUMBER, syntax=_parse_map, write=_write_map)
+    return OpDefinition(
+        evaluate, verify, ANY_NUMBER, syntax=_parse_map, write=_write_map, sizes=pointwise_sizes
+    )
 
 
 # A linear index and its digits. The basis may leave out the first digit's size, which is not used.
@@ -128,11 +129,13 @@ OPS = {
         ANY_NUMBER[1:],
         syntax=_parse_delinearize,
         results=ANY_NUMBER,
+        sizes=pointwise_sizes,
     ),
     "affine.linearize_index": OpDefinition(
         _linearize,
         lambda op: _verify_basis(op, _digit_count(op)),
         ANY_NUMBER,
         syntax=_parse_linearize,
+        sizes=pointwise_sizes,
     ),
 }

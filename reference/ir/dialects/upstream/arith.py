@@ -1,10 +1,8 @@
 """`arith`: constants, comparisons and arithmetic, on scalars or on whole tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +12,10 @@ from attnladder.reference.ir.core.attributes import Constant
 from attnladder.reference.ir.core.numerics import signed, unsigned
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Type
+from attnladder.reference.ir.dialects.shared.constants import constant
+from attnladder.reference.ir.ops.constraints import (
+    pointwise_sizes,
+)
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,
@@ -24,10 +26,8 @@ from attnladder.reference.ir.ops.definition import (
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter, pointwise
 from attnladder.reference.ir.text import forms, writers
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 Function = Callable[..., Any]
 
@@ -45,20 +45,6 @@ def parse_constant(parser: Parser, op: Op) -> None:
 
 def write_constant(printer: Printer, op: Op) -> list[str]:
     return [printer.dictionary(op, "value"), printer.attribute(op.attributes["value"])]
-
-
-def verify_constant(op: Op) -> None:
-    value = op.attribute("value")
-    if not isinstance(value, Constant):
-        raise ValueError("its value must be a number or `dense<...>`, with a type")
-    require_shape(op, value.type.shape)
-    if value.type.dtype != op.result.type.dtype:
-        raise ValueError(f"its value is {value.type}, but its result is {op.result.type}")
-
-
-def constant(interpreter: Interpreter, op: Op) -> Array:
-    value: Constant = op.attributes["value"]
-    return value.data
 
 
 def require_result_shapes(op: Op, *operands: Value) -> None:
@@ -104,6 +90,14 @@ INTEGER_PREDICATES: dict[str, Function] = {
 }
 
 
+_PREDICATE_ROLES = {
+    "sgt": Role.GREATER,
+    "sge": Role.GREATER_OR_EQUAL,
+    "slt": Role.LESS,
+    "sle": Role.LESS_OR_EQUAL,
+}
+
+
 def predicate(op: Op) -> str:
     """The name of a comparison's predicate, such as "sge"."""
     names = list(FLOAT_PREDICATES if op.operands[0].type.is_float else INTEGER_PREDICATES)
@@ -134,7 +128,12 @@ def _comparison(predicates: dict[str, Function], require: Callable[..., None]) -
     def evaluate(interpreter: Interpreter, op: Op, *arrays: Array) -> Array:
         return pointwise(predicates[predicate(op)])(interpreter, op, *arrays)
 
-    return OpDefinition(evaluate, verify, 2, syntax=parse, write=write)
+    def role(op: Op) -> Role:
+        return _PREDICATE_ROLES.get(predicate(op), Role.OTHER)
+
+    return OpDefinition(
+        evaluate, verify, 2, syntax=parse, write=write, refined_role=role, sizes=pointwise_sizes
+    )
 
 
 def parse_test(parser: Parser, op: Op) -> None:
@@ -183,7 +182,9 @@ def _same_type(
         require_same_element(*op.operands, op.result)
         require_result_shapes(op, *op.operands)
 
-    return OpDefinition(evaluate, verify, operands, role, write=writers.same_type)
+    return OpDefinition(
+        evaluate, verify, operands, role, write=writers.same_type, sizes=pointwise_sizes
+    )
 
 
 def on_floats(function: Function, operands: int = 2, role: Role = Role.OTHER) -> OpDefinition:
@@ -215,40 +216,53 @@ def _division(function: Function, read: Function) -> OpDefinition:
     return replace(definition, evaluate=evaluate)
 
 
+def _combining_floats(function: np.ufunc, role: Role = Role.OTHER) -> OpDefinition:
+    """An op for which the order of many terms changes nothing but the rounding."""
+    return replace(on_floats(function, role=role), combiner=function)
+
+
+def _combining_integers(function: np.ufunc, role: Role = Role.OTHER) -> OpDefinition:
+    return replace(on_integers(function, role=role), combiner=function)
+
+
 def _ceil_divide(a: Array, b: Array) -> Any:
     return a // b + (a % b != 0)
 
 
 OPS = {
-    "arith.constant": OpDefinition(
-        constant, verify_constant, 0, Role.CONSTANT, parse_constant, write=write_constant
-    ),
+    "arith.constant": replace(constant(), syntax=parse_constant, write=write_constant),
     "arith.cmpi": _comparison(INTEGER_PREDICATES, require_integer),
     "arith.cmpf": _comparison(FLOAT_PREDICATES, require_float),
     "arith.select": OpDefinition(
-        pointwise(np.where), _verify_select, 3, Role.SELECT, _parse_select, write=_write_select
+        pointwise(np.where),
+        _verify_select,
+        3,
+        Role.SELECT,
+        _parse_select,
+        write=_write_select,
+        sizes=pointwise_sizes,
     ),
-    "arith.addf": on_floats(np.add, role=Role.ADD),
+    "arith.addf": _combining_floats(np.add, Role.ADD),
     "arith.subf": on_floats(np.subtract, role=Role.SUBTRACT),
-    "arith.mulf": on_floats(np.multiply, role=Role.MULTIPLY),
+    "arith.mulf": _combining_floats(np.multiply, Role.MULTIPLY),
     "arith.divf": on_floats(np.divide, role=Role.DIVIDE),
     "arith.remf": on_floats(np.fmod),
     "arith.negf": on_floats(np.negative, 1),
-    "arith.maximumf": on_floats(np.maximum, role=Role.MAXIMUM),
-    "arith.minimumf": on_floats(np.minimum),
-    "arith.maxnumf": on_floats(np.fmax, role=Role.MAXIMUM),  # these two pass over NaN
-    "arith.minnumf": on_floats(np.fmin),
-    "arith.addi": on_integers(np.add, role=Role.ADD),
+    "arith.maximumf": _combining_floats(np.maximum, Role.MAXIMUM),
+    "arith.minimumf": _combining_floats(np.minimum),
+    "arith.maxnumf": _combining_floats(np.fmax, Role.MAXIMUM),  # these two pass over NaN
+    "arith.minnumf": _combining_floats(np.fmin),
+    "arith.addi": _combining_integers(np.add, Role.ADD),
     "arith.subi": on_integers(np.subtract, role=Role.SUBTRACT),
-    "arith.muli": on_integers(np.multiply, role=Role.MULTIPLY),
-    "arith.andi": on_integers(np.bitwise_and, role=Role.AND),
-    "arith.ori": on_integers(np.bitwise_or, role=Role.OR),
-    "arith.xori": on_integers(np.bitwise_xor, role=Role.XOR),
+    "arith.muli": _combining_integers(np.multiply, Role.MULTIPLY),
+    "arith.andi": _combining_integers(np.bitwise_and, Role.AND),
+    "arith.ori": _combining_integers(np.bitwise_or, Role.OR),
+    "arith.xori": _combining_integers(np.bitwise_xor, Role.XOR),
     "arith.shli": on_integers(np.left_shift, unsigned),
     "arith.shrsi": on_integers(np.right_shift),
     "arith.shrui": on_integers(np.right_shift, unsigned),
-    "arith.maxsi": on_integers(np.maximum),
-    "arith.minsi": on_integers(np.minimum),
+    "arith.maxsi": _combining_integers(np.maximum),
+    "arith.minsi": _combining_integers(np.minimum),
     "arith.maxui": on_integers(np.maximum, unsigned),
     "arith.minui": on_integers(np.minimum, unsigned),
     "arith.divsi": _division(lambda a, b: (a - np.fmod(a, b)) // b, signed),  # towards 0

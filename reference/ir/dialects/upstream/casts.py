@@ -10,6 +10,10 @@ from attnladder.reference.ir.core.numerics import signed, unsigned
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.dialects.upstream.arith import wrapped
 from attnladder.reference.ir.errors import Unsupported
+from attnladder.reference.ir.ops.constraints import (
+    passed_on_sizes,
+    pointwise_sizes,
+)
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,
@@ -44,7 +48,7 @@ def _cast(
         if "roundingmode" in op.attributes and op.integer("roundingmode"):
             raise Unsupported(f"it can only round {_ROUNDING_MODES[0]}")
 
-    return OpDefinition(evaluate, verify, 1, role, write=writers.cast)
+    return OpDefinition(evaluate, verify, 1, role, write=writers.cast, sizes=pointwise_sizes)
 
 
 def _parse_truncf(parser: Parser, op: Op) -> None:
@@ -60,7 +64,8 @@ def _from_integer(read: Callable[[Array], Array], target: Check, width: str = ""
     def evaluate(interpreter: Interpreter, op: Op, array: Array) -> Array:
         return wrapped(numerics.elementwise(read, array), op.result.type)
 
-    return _cast(evaluate, require_integer, target, width, Role.CAST)
+    definition = _cast(evaluate, require_integer, target, width, Role.CAST)
+    return replace(definition, reads_unsigned=read is unsigned)
 
 
 def _to_integer(dtype: str) -> OpDefinition:
@@ -87,8 +92,8 @@ OPS = {
     "arith.extsi": _from_integer(signed, require_integer, "wider than"),
     "arith.extui": _from_integer(unsigned, require_integer, "wider than"),
     "arith.trunci": _from_integer(signed, require_integer, "narrower than"),
-    "arith.index_cast": _from_integer(signed, require_integer),
-    "arith.index_castui": _from_integer(unsigned, require_integer),
+    "arith.index_cast": replace(_from_integer(signed, require_integer), sizes=passed_on_sizes),
+    "arith.index_castui": replace(_from_integer(unsigned, require_integer), sizes=passed_on_sizes),
     "arith.sitofp": _from_integer(signed, require_float),
     "arith.uitofp": _from_integer(unsigned, require_float),
     "arith.fptosi": _to_integer("int64"),

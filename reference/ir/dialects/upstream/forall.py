@@ -1,9 +1,6 @@
 """`scf.forall`: a nest of loops whose steps each fill their own slices of shared tensors."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,12 +12,10 @@ from attnladder.reference.ir.core.ssa import Block, Op
 from attnladder.reference.ir.dialects.upstream import scf, slices
 from attnladder.reference.ir.dialects.upstream.func import TERMINATOR
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition, Role
+from attnladder.reference.ir.ops.definition import ANY_NUMBER, Storage
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 IN_PARALLEL = "scf.forall.in_parallel"
 _BOUNDS = LOWER, UPPER, STEP = ("staticLowerBound", "staticUpperBound", "staticStep")
@@ -95,7 +90,9 @@ def _forall(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:
 
 
 OPS = {
-    "scf.forall": OpDefinition(_forall, _verify, ANY_NUMBER, Role.OTHER, _parse, ANY_NUMBER, 1),
+    "scf.forall": scf.control_flow(
+        _forall, _verify, ANY_NUMBER, syntax=_parse, regions=1, sizes=scf.carried_sizes
+    ),
     IN_PARALLEL: replace(
         TERMINATOR,
         operands=0,
@@ -103,5 +100,6 @@ OPS = {
         regions=1,
         write=_write_in_parallel,
         terminated=False,
+        storage=Storage.REGIONS,
     ),
 }

@@ -1,10 +1,7 @@
 """Calls, and the ops that end a block, in every dialect."""
 
-from __future__ import annotations
-
 import re
 import time
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +11,8 @@ from attnladder.reference.ir.core.ssa import Function, Op
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition, Role
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text import forms, writers
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 # What MLIR's runner library gives a test that only declares it.
 _CLOCK = "rtclock"

@@ -4,11 +4,9 @@ A named op such as `matmul` is a `generic` whose maps and region follow from its
 `linalg_named.py` builds those regions, and `structured.py` runs them all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
@@ -24,20 +22,25 @@ from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import fits
 from attnladder.reference.ir.dialects.upstream import structured, tensor
 from attnladder.reference.ir.ops import indices
+from attnladder.reference.ir.ops.constraints import (
+    Constraints,
+    axis_terms,
+    pointwise_sizes,
+)
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
     Role,
+    Storage,
+    along,
     require_float,
     require_same_element,
     require_shape,
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text import forms, writers
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 GENERIC, FILL = "linalg.generic", "linalg.fill"
 TRANSPOSE, BROADCAST, REDUCE = "linalg.transpose", "linalg.broadcast", "linalg.reduce"
@@ -140,9 +143,24 @@ def _run(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:
     return structured.run(interpreter, op, maps_of(op), arrays, parallel)
 
 
+def structured_sizes(constraints: Constraints, op: Op) -> None:
+    """The axes that one loop runs over are equal, and each result is shaped as one of the outs."""
+    maps = maps_of(op)
+    for map, operand in zip(maps, op.operands, strict=True):
+        for loop, size in zip(plain_loops(map), axis_terms(operand), strict=True):
+            if loop is not None:
+                constraints.equate((op, loop), size)
+    constraints.same_values(op.results[::-1], op.operands[::-1])
+    if maps[0].loops:
+        constraints.loops = [(op, loop) for loop in range(maps[0].loops)]
+
+
 def definition(syntax: Callable[[Parser, Op], None], **details: Any) -> OpDefinition:
     """That of a structured op."""
-    return replace(OpDefinition(_run, _verify, ANY_NUMBER[1:], syntax=syntax, regions=1), **details)
+    common = OpDefinition(
+        _run, _verify, ANY_NUMBER[1:], regions=1, sizes=structured_sizes, storage=Storage.OUTS
+    )
+    return replace(common, syntax=syntax, **details)
 
 
 def _parse_index(parser: Parser, op: Op) -> None:
@@ -199,5 +217,14 @@ INDEX = OpDefinition(_index, _verify_index, 0, Role.INDEX, _parse_index, write=_
 OPS = {
     GENERIC: definition(forms.structured, results=ANY_NUMBER[1:], write=writers.structured),
     "linalg.index": INDEX,
-    "linalg.softmax": OpDefinition(_softmax, _verify_softmax, 2, Role.SOFTMAX, _parse_softmax),
+    "linalg.softmax": OpDefinition(
+        _softmax,
+        _verify_softmax,
+        2,
+        Role.SOFTMAX,
+        _parse_softmax,
+        operand_axes=lambda op: [along([op.integer("dimension")], len(op.result.type.shape))],
+        sizes=pointwise_sizes,
+        storage=Storage.OUTS,
+    ),
 }

@@ -1,9 +1,7 @@
 """`linalg`'s named ops. Reading one builds the region that its name implies, as MLIR does."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +12,8 @@ from attnladder.reference.ir.dialects.upstream import linalg
 from attnladder.reference.ir.errors import Unsupported
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition
 from attnladder.reference.ir.text import forms, writers
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 ELEMENTWISE = "linalg.elementwise"
 
@@ -43,7 +39,7 @@ class _Region:
     """A region in the making, with one argument for each operand of `op`."""
 
     def __init__(self, parser: Parser, op: Op) -> None:
-        self.definitions, self.op = parser.ops, op
+        self.parser, self.op = parser, op
         names = ["%in"] * (len(op.operands) - 1) + ["%out"]
         types = [Type(operand.type.element) for operand in op.operands]
         self.block = Block(list(map(Value, types, names)))
@@ -52,11 +48,9 @@ class _Region:
     def emit(
         self, name: str, *operands: Value, type: Type | None = None, **attributes: Any
     ) -> Value:
-        if name not in self.definitions:
-            raise Unsupported(f"{name[:100]} is not supported")
         op = Op(name, self.op.location, list(operands), attributes)
         op.add_result(type or self.out.type)
-        self.definitions[name].check(op)
+        self.parser.verify(op)
         self.block.ops.append(op)
         return op.result
 
@@ -191,14 +185,7 @@ def _with_axes(axes: str | None, **details: Any) -> OpDefinition:
 
 
 def _parse_body(parser: Parser, op: Op, out: Value) -> None:
-    def argument() -> Value:
-        value = parser.new_value(out.type)
-        parser.expect(":")
-        value.type = parser.type()
-        parser.skip_location()
-        return value
-
-    op.regions = [parser.region(parser.bracketed("(", argument))]
+    op.regions = [parser.region(parser.bracketed("(", parser.argument))]
     if len(op.regions[0].arguments) == len(op.operands) - 1:  # `map` once had none for its out
         op.regions[0].arguments.append(out)
 

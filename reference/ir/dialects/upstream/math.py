@@ -8,6 +8,9 @@ from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.dialects.upstream import arith
+from attnladder.reference.ir.ops.constraints import (
+    pointwise_sizes,
+)
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,
@@ -90,11 +93,15 @@ _OPS: dict[str, OpDefinition] = {
     "atan2": arith.on_floats(np.arctan2),
     "copysign": arith.on_floats(np.copysign),
     "fma": arith.on_floats(lambda a, b, c: np.multiply(a, b, dtype=F64) + c, 3),
-    "fpowi": OpDefinition(pointwise(np.float_power), _verify_fpowi, 2, syntax=_parse_fpowi),
+    "fpowi": OpDefinition(
+        pointwise(np.float_power), _verify_fpowi, 2, syntax=_parse_fpowi, sizes=pointwise_sizes
+    ),
     "absi": arith.on_integers(np.abs, operands=1),
     "ipowi": arith.on_integers(_integer_power),
     **{
-        f"is{kind}": OpDefinition(pointwise(test), _verify_class, 1, syntax=arith.parse_test)
+        f"is{kind}": OpDefinition(
+            pointwise(test), _verify_class, 1, syntax=arith.parse_test, sizes=pointwise_sizes
+        )
         for kind, test in [("nan", np.isnan), ("inf", np.isinf), ("finite", np.isfinite)]
     },
 }

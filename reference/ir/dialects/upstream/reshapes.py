@@ -1,11 +1,10 @@
 """`tensor`'s reshapes and casts: the same elements in the same order, under another type."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
@@ -13,20 +12,25 @@ from attnladder.reference.ir.core.attributes import DYNAMIC, DenseArray
 from attnladder.reference.ir.core.ssa import Op, Value, integer_list
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
 from attnladder.reference.ir.ops import indices
+from attnladder.reference.ir.ops.constraints import (
+    Constraints,
+    axis_terms,
+    pointwise_sizes,
+)
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
     Role,
+    Storage,
     require_integer,
     require_same_element,
     require_shape,
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter, unchanged
+from attnladder.reference.ir.ops.size_solver import Rule
 from attnladder.reference.ir.text import forms, writers
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 COLLAPSE, EXPAND = "tensor.collapse_shape", "tensor.expand_shape"
 OUTPUT_SHAPE = "static_output_shape"
@@ -115,6 +119,29 @@ def _expand(interpreter: Interpreter, op: Op, tensor: Array, *sizes: Array) -> A
     return numerics.reshape(tensor, shape)
 
 
+def _group_sizes(constraints: Constraints, op: Op) -> None:
+    """Each axis of the collapsed tensor is the product of its group in the expanded one."""
+    if op.name == COLLAPSE:
+        expanded, collapsed = axis_terms(op.operands[0]), axis_terms(op.result)
+    else:
+        collapsed, expanded = axis_terms(op.operands[0]), axis_terms(op.result)
+    for size, group in zip(collapsed, reassociation(op), strict=True):
+        parts = [expanded[axis] for axis in group]
+        constraints.total(math.prod, size, parts)
+        unknown = [part for part in parts if not isinstance(part, int)]
+        known = math.prod(part for part in parts if isinstance(part, int))
+        if len(unknown) == 1 and known:  # the other way round; `total` refuses a remainder
+            constraints.add(Rule([size], unknown, partial(_quotient, known)), computes=False)
+    if op.name == EXPAND and OUTPUT_SHAPE in op.attributes:
+        (stated,) = indices.mixed_lists(op, [OUTPUT_SHAPE], op.operands[1:])
+        for pair in zip(expanded, stated, strict=True):
+            constraints.equate(*pair)
+
+
+def _quotient(divisor: int, number: int) -> list[int]:
+    return [number // divisor]
+
+
 def _parse_reshape(parser: Parser, op: Op) -> None:
     op.operands = [parser.operand(), *parser.bracketed("(", parser.operand)]
     op.attributes |= parser.dictionary()
@@ -137,11 +164,30 @@ def _verify_cast(op: Op) -> None:
         require_shape(op, op.operands[0].type.shape)
 
 
+_COLLAPSE = OpDefinition(
+    _collapse,
+    _verify_collapse,
+    1,
+    Role.RESHAPE,
+    _parse,
+    write=_write,
+    axis_groups=reassociation,
+    sizes=_group_sizes,
+)
+
 OPS = {
-    COLLAPSE: OpDefinition(_collapse, _verify_collapse, 1, Role.RESHAPE, _parse, write=_write),
-    EXPAND: OpDefinition(
-        _expand, _verify_expand, ANY_NUMBER[1:], Role.RESHAPE, _parse, write=_write
+    COLLAPSE: _COLLAPSE,
+    EXPAND: replace(_COLLAPSE, evaluate=_expand, verify=_verify_expand, operands=ANY_NUMBER[1:]),
+    "tensor.reshape": OpDefinition(
+        _reshape, _verify_reshape, 2, syntax=_parse_reshape, storage=Storage.OPERAND
     ),
-    "tensor.reshape": OpDefinition(_reshape, _verify_reshape, 2, syntax=_parse_reshape),
-    "tensor.cast": OpDefinition(unchanged, _verify_cast, 1, Role.RESHAPE, write=writers.cast),
+    "tensor.cast": OpDefinition(
+        unchanged,
+        _verify_cast,
+        1,
+        Role.RESHAPE,
+        write=writers.cast,
+        operand_axes=lambda op: [tuple(range(len(op.result.type.shape)))],  # each stays in place
+        sizes=pointwise_sizes,
+    ),
 }

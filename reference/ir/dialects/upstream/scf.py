@@ -4,12 +4,10 @@ Inside a region that runs on all of its points at once, the points may disagree 
 each side runs, and each point keeps the result of its own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,13 +18,19 @@ from attnladder.reference.ir.core.loops import require_few_trips
 from attnladder.reference.ir.core.ssa import Block, Op, Value
 from attnladder.reference.ir.core.types import Type, same_types, types_text
 from attnladder.reference.ir.dialects.upstream.func import TERMINATOR
-from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition, Role, require_integer
+from attnladder.reference.ir.ops.constraints import (
+    Constraints,
+)
+from attnladder.reference.ir.ops.definition import (
+    ANY_NUMBER,
+    OpDefinition,
+    Storage,
+    require_integer,
+)
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.ops.indices import INDEX
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 FOR, YIELD, CONDITION = "scf.for", "scf.yield", "scf.condition"
 
@@ -213,13 +217,41 @@ def _while(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:
     return passed
 
 
+def carried_sizes(constraints: Constraints, op: Op) -> None:
+    """The tensors that a loop carries, which come last, are taken to keep their shapes."""
+    carried = op.results, op.operands, op.regions[0].arguments
+    for values in zip(*map(reversed, carried), strict=False):
+        constraints.same_shape(*values)
+
+
+def _for_sizes(constraints: Constraints, op: Op) -> None:
+    constraints.loop_ends[op.regions[0].arguments[0]] = op.operands[1]
+    carried_sizes(constraints, op)
+
+
+def yielded_sizes(constraints: Constraints, op: Op) -> None:
+    """Each result is shaped as what every one of the regions yields for it."""
+    yielded = (region.yielded for region in op.regions if region.ops)
+    for values in zip(op.results, *yielded, strict=False):
+        constraints.same_shape(*values)
+
+
+# What all ops have in common whose regions work on tensors.
+control_flow = partial(OpDefinition, results=ANY_NUMBER, storage=Storage.REGIONS)
+
 OPS = {
-    FOR: OpDefinition(
-        _for, _verify_for, ANY_NUMBER[3:], Role.OTHER, _parse_for, ANY_NUMBER, 1, _write_for
+    FOR: control_flow(
+        _for,
+        _verify_for,
+        ANY_NUMBER[3:],
+        syntax=_parse_for,
+        regions=1,
+        write=_write_for,
+        sizes=_for_sizes,
     ),
-    "scf.if": OpDefinition(_if, _verify_if, 1, Role.OTHER, _parse_if, ANY_NUMBER, 2, _write_if),
-    "scf.while": OpDefinition(
-        _while, _verify_while, ANY_NUMBER, Role.OTHER, _parse_while, ANY_NUMBER, 2
+    "scf.if": control_flow(
+        _if, _verify_if, 1, syntax=_parse_if, regions=2, write=_write_if, sizes=yielded_sizes
     ),
+    "scf.while": control_flow(_while, _verify_while, ANY_NUMBER, syntax=_parse_while, regions=2),
     CONDITION: replace(TERMINATOR, syntax=_parse_condition, write=None),
 }

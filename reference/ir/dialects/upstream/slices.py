@@ -1,9 +1,10 @@
 """`tensor`'s slices and padding. A slice has an offset, a size and a stride for each axis."""
 
-from __future__ import annotations
-
+import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +15,21 @@ from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
 from attnladder.reference.ir.dialects.upstream import tensor
 from attnladder.reference.ir.ops import indices
+from attnladder.reference.ir.ops.constraints import (
+    Constraints,
+    axis_terms,
+)
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
     Role,
+    Storage,
     require_same_element,
     require_shape,
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 EXTRACT, INSERT = "tensor.extract_slice", "tensor.insert_slice"
 PARALLEL_INSERT = "tensor.parallel_insert_slice"
@@ -117,8 +121,12 @@ def checked_slice(axis: int, length: int, offset: int, size: int, stride: int) -
     )
 
 
+def _part_whole_and_indices(op: Op) -> list[Value]:
+    return [op.result, *op.operands] if op.name == EXTRACT else op.operands
+
+
 def _verify(op: Op) -> None:
-    part, whole, *dynamic = (op.result, *op.operands) if op.name == EXTRACT else op.operands
+    part, whole, *dynamic = _part_whole_and_indices(op)
     indices.require_tensors(part, whole)
     indices.require_indices(*dynamic)
     require_same_element(part, whole, *op.results)
@@ -131,6 +139,21 @@ def _verify(op: Op) -> None:
             checked_slice(axis, *numbers)
     if op.name == INSERT:
         require_shape(op, whole.type.shape)
+
+
+def _sizes(constraints: Constraints, op: Op) -> None:
+    part, whole, *dynamic = _part_whole_and_indices(op)
+    offsets, sizes, strides = indices.mixed_lists(op, LISTS, dynamic)
+    for size, axis in zip(axis_terms(part), kept_axes(op), strict=True):
+        constraints.equate(size, sizes[axis])
+    for length, offset, size, stride in zip(
+        axis_terms(whole), offsets, sizes, strides, strict=True
+    ):
+        constraints.require(partial(checked_slice, 0), length, offset, size, stride)
+        if offset in constraints.loop_ends:  # a tile of a loop over this axis
+            constraints.require(operator.le, constraints.loop_ends[offset], length)
+    if op.name == INSERT:
+        constraints.same_shape(op.result, whole)
 
 
 def _part_of(op: Op, whole: Array, dynamic: Sequence[Array]) -> Array:
@@ -194,6 +217,13 @@ def _verify_pad(op: Op) -> None:
     tensor.verify_element_region(op)
 
 
+def _pad_sizes(constraints: Constraints, op: Op) -> None:
+    low, high = indices.mixed_lists(op, PADDING, op.operands[1:])
+    padded, source = axis_terms(op.result), axis_terms(op.operands[0])
+    for size, *parts in zip(padded, source, low, high, strict=False):  # unranked, it has no axes
+        constraints.total(sum, size, [part for part in parts if part != 0])
+
+
 def _pad(interpreter: Interpreter, op: Op, source: Array, *dynamic: Array) -> Array:
     amounts = list(map(indices.number, dynamic))
     shape, (low, _) = _padded(op, source.shape, amounts), indices.mixed_lists(op, PADDING, amounts)
@@ -207,11 +237,22 @@ def _pad(interpreter: Interpreter, op: Op, source: Array, *dynamic: Array) -> Ar
     return result
 
 
+_INSERT = OpDefinition(_insert, _verify, ANY_NUMBER[2:], syntax=_parse, write=_write, sizes=_sizes)
+
 OPS = {
-    EXTRACT: OpDefinition(_extract, _verify, ANY_NUMBER[1:], Role.VIEW, _parse, write=_write),
-    INSERT: OpDefinition(_insert, _verify, ANY_NUMBER[2:], syntax=_parse, write=_write),
-    PARALLEL_INSERT: OpDefinition(
-        _insert, _verify, ANY_NUMBER[2:], syntax=_parse, results=0, write=_write
+    EXTRACT: OpDefinition(
+        _extract,
+        _verify,
+        ANY_NUMBER[1:],
+        Role.VIEW,
+        _parse,
+        write=_write,
+        sizes=_sizes,
+        storage=Storage.NONE,
     ),
-    "tensor.pad": OpDefinition(_pad, _verify_pad, ANY_NUMBER[1:], syntax=_parse_pad, regions=1),
+    INSERT: _INSERT,
+    PARALLEL_INSERT: replace(_INSERT, results=0),
+    "tensor.pad": OpDefinition(
+        _pad, _verify_pad, ANY_NUMBER[1:], syntax=_parse_pad, regions=1, sizes=_pad_sizes
+    ),
 }

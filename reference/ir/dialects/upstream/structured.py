@@ -6,7 +6,7 @@ a sum of products becomes a product of matrices. Only what fits neither, such as
 through its reduction loops.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,41 +16,34 @@ from attnladder.reference.ir.core import loops as nest
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.affine_maps import AffineMap
 from attnladder.reference.ir.core.ssa import Block, Op, Value, remove_unused
+from attnladder.reference.ir.ops.definition import OpDefinition
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 
-# Ops whose order does not matter but for rounding. A sum is kept in f32 at least, and rounded once.
-_LOGICAL = {"arith.andi": np.bitwise_and, "arith.ori": np.bitwise_or, "arith.xori": np.bitwise_xor}
-_COMBINERS: dict[str, np.ufunc] = _LOGICAL | {
-    "arith.addf": np.add,
-    "arith.addi": np.add,
-    "arith.mulf": np.multiply,
-    "arith.muli": np.multiply,
-    "arith.maximumf": np.maximum,
-    "arith.minimumf": np.minimum,
-    "arith.maxnumf": np.fmax,
-    "arith.minnumf": np.fmin,
-    "arith.maxsi": np.maximum,
-    "arith.minsi": np.minimum,
-}
+_LOGICAL = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 
 
 class Reduction(NamedTuple):
-    """`out = combiner(out, term)`, where the term is one factor or the product of two."""
+    """`out = combiner(out, term)`, where the term is one factor or the product of two.
+
+    A sum is kept in f32 at least, and rounded once.
+    """
 
     combiner: np.ufunc
     factors: list[Value]
 
 
-def reduction(body: Block, result: int) -> Reduction | None:
+def reduction(ops: Mapping[str, OpDefinition], body: Block, result: int) -> Reduction | None:
     """How the region updates one of its outs, if it is in that way."""
     out, op = body.arguments[result - len(body.yielded)], body.yielded[result].producer
-    if op is None or op.name not in (_LOGICAL if out.type.element == "i1" else _COMBINERS):
+    if op is None or (combiner := ops[op.name].combiner) is None:
+        return None
+    if out.type.element == "i1" and combiner not in _LOGICAL:  # NumPy's bools do not wrap around
         return None
     terms = [operand for operand in op.operands if operand is not out]
     if len(terms) != 1:
         return None
-    combiner, product = _COMBINERS[op.name], terms[0].producer
-    if combiner is np.add and product in body.ops and _COMBINERS.get(product.name) is np.multiply:
+    product = terms[0].producer
+    if combiner is np.add and product in body.ops and ops[product.name].combiner is np.multiply:
         return Reduction(combiner, product.operands)
     return Reduction(combiner, terms)
 
@@ -73,7 +66,7 @@ def run(
     out_loops = [nest.plain_loops(map) for map in maps[-count:]]
     reduced = [[loop for loop in sorted(sizes) if loop not in own] for own in out_loops]
     fills_its_outs = all(map(_is_onto, maps[-count:], arrays[-count:]))
-    if not fills_its_outs or (plan := _plan(body, reduced, parallel)) is None:
+    if not fills_its_outs or (plan := _plan(interpreter.ops, body, reduced, parallel)) is None:
         return _step_by_step(interpreter, body, maps, arrays, loops, sorted(set().union(*reduced)))
 
     points = [
@@ -108,11 +101,16 @@ def _is_onto(map: nest.Map, out: Array) -> bool:
 
 
 def _plan(
-    body: Block, reduced: list[list[int]], parallel: Collection[int]
+    ops: Mapping[str, OpDefinition],
+    body: Block,
+    reduced: list[list[int]],
+    parallel: Collection[int],
 ) -> tuple[Block, list[Reduction | None]] | None:
     """A region that yields each reduction's factors in place of its result, if there is one."""
     ordered = [any(axis not in parallel for axis in axes) for axes in reduced]
-    reductions = [reduction(body, index) if each else None for index, each in enumerate(ordered)]
+    reductions = [
+        reduction(ops, body, index) if each else None for index, each in enumerate(ordered)
+    ]
     outs = body.arguments[-len(reduced) :]
     wanted: list[Value] = []
     for how, is_ordered, value in zip(reductions, ordered, body.yielded, strict=True):

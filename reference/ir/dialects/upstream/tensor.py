@@ -1,9 +1,8 @@
 """`tensor`: making tensors, and reading their sizes and elements."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
+import operator
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,21 +11,26 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.loops import loop_indices
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Type
+from attnladder.reference.ir.dialects.shared.concatenation import concatenation
+from attnladder.reference.ir.dialects.shared.constants import known_integer
 from attnladder.reference.ir.ops import indices
+from attnladder.reference.ir.ops.constraints import (
+    Constraints,
+    axis_terms,
+    sizes_from_operands,
+)
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
     Role,
+    Storage,
     require_same_element,
-    require_shape,
 )
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.ops.indices import INDEX, require_indices, require_tensors
 from attnladder.reference.ir.text import forms
-
-if TYPE_CHECKING:
-    from attnladder.reference.ir.text.parser import Parser
-    from attnladder.reference.ir.text.printer import Printer
+from attnladder.reference.ir.text.parser import Parser
+from attnladder.reference.ir.text.printer import Printer
 
 EMPTY = "tensor.empty"
 
@@ -68,6 +72,12 @@ def _dim(interpreter: Interpreter, op: Op, tensor: Array, axis: Array) -> int:
     if indices.number(axis) not in range(tensor.ndim):
         raise ValueError(f"{op.operands[0].name} has no axis {indices.number(axis)}")
     return int(tensor.shape[indices.number(axis)])
+
+
+def _dim_sizes(constraints: Constraints, op: Op) -> None:
+    sizes, axis = axis_terms(op.operands[0]), known_integer(op.operands[1])
+    if axis is not None and axis in range(len(sizes)):
+        constraints.equate(op.result, sizes[axis])
 
 
 def _parse_empty(parser: Parser, op: Op) -> None:
@@ -180,6 +190,16 @@ def _extract(interpreter: Interpreter, op: Op, tensor: Array, *where: Array) -> 
     return indices.take(interpreter, tensor, where) if where else tensor
 
 
+def _extract_sizes(constraints: Constraints, op: Op) -> None:
+    """An index lies within its axis. So an axis is at least as long as a loop that indexes it."""
+    for size, index in zip(axis_terms(op.operands[0]), op.operands[1:], strict=True):
+        source, loops = index.producer, constraints.loops
+        if source and source.name == "linalg.index" and source.integer("dim") < len(loops):
+            constraints.require(operator.le, loops[source.integer("dim")], size)
+        else:
+            constraints.require(operator.lt, index, size)
+
+
 def _parse_insert(parser: Parser, op: Op) -> None:
     op.operands = [parser.operand()]
     parser.expect("into")
@@ -210,36 +230,35 @@ def _parse_concat(parser: Parser, op: Op) -> None:
     forms.functional_type(parser, op)
 
 
-def _verify_concat(op: Op) -> None:
-    require_tensors(*op.operands, op.result)
-    require_same_element(*op.operands, op.result)
-    axis = op.integer("dim")
-    if any(axis not in range(len(operand.type.shape)) for operand in op.operands):
-        raise ValueError(f"an operand has no axis {axis}")
-    lengths = [operand.type.shape[axis] for operand in op.operands]
-    total = None if None in lengths else sum(filter(None, lengths))
-    for operand in op.operands:
-        require_shape(op, (*operand.type.shape[:axis], total, *operand.type.shape[axis + 1 :]))
-
-
-def _concat(interpreter: Interpreter, op: Op, *parts: Array) -> Array:
-    parts = tuple(interpreter.rounded(part, op.result.type) for part in parts)
-    numerics.make_room([sum(part.size for part in parts)], parts[0].dtype)
-    return np.concatenate(parts, op.integer("dim"))
-
-
 OPS = {
-    "tensor.dim": OpDefinition(_dim, _verify_dim, 2, syntax=_parse_dim, write=_write_dim),
+    "tensor.dim": OpDefinition(
+        _dim, _verify_dim, 2, syntax=_parse_dim, write=_write_dim, sizes=_dim_sizes
+    ),
     "tensor.rank": OpDefinition(
         lambda interpreter, op, tensor: tensor.ndim, _verify_dim, 1, syntax=_parse_dim
     ),
-    EMPTY: OpDefinition(_empty, _verify_empty, ANY_NUMBER, syntax=_parse_empty, write=_write_empty),
-    "tensor.splat": OpDefinition(_splat, _verify_splat, ANY_NUMBER[1:], Role.VIEW, _parse_splat),
+    EMPTY: OpDefinition(
+        _empty,
+        _verify_empty,
+        ANY_NUMBER,
+        syntax=_parse_empty,
+        write=_write_empty,
+        sizes=sizes_from_operands,
+        storage=Storage.NONE,
+    ),
+    "tensor.splat": OpDefinition(
+        _splat, _verify_splat, ANY_NUMBER[1:], Role.VIEW, _parse_splat, sizes=sizes_from_operands
+    ),
     "tensor.from_elements": OpDefinition(
         _from_elements, _verify_from_elements, ANY_NUMBER, syntax=_parse_from_elements
     ),
     "tensor.generate": OpDefinition(
-        _generate, _verify_generate, ANY_NUMBER, syntax=_parse_generate, regions=1
+        _generate,
+        _verify_generate,
+        ANY_NUMBER,
+        syntax=_parse_generate,
+        regions=1,
+        sizes=sizes_from_operands,
     ),
     "tensor.extract": OpDefinition(
         _extract,
@@ -247,9 +266,11 @@ OPS = {
         ANY_NUMBER[1:],
         syntax=_parse_extract,
         write=_write_extract,
+        sizes=_extract_sizes,
+        indexed_axes=lambda op: [(index, axis) for axis, index in enumerate(op.operands[1:])],
     ),
     "tensor.insert": OpDefinition(
         _insert, lambda op: _verify_element(*op.operands), ANY_NUMBER[2:], syntax=_parse_insert
     ),
-    "tensor.concat": OpDefinition(_concat, _verify_concat, ANY_NUMBER[1:], syntax=_parse_concat),
+    "tensor.concat": replace(concatenation(lambda op: op.integer("dim")), syntax=_parse_concat),
 }

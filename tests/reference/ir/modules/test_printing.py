@@ -8,7 +8,7 @@ from attnladder.reference.ir.core.attributes import Constant
 from attnladder.reference.ir.core.types import ELEMENT_DTYPES, Type
 from attnladder.reference.ir.modules.module_printer import to_text
 from attnladder.reference.ir.modules.reader import examples, read_function
-from attnladder.reference.ir.text.attribute_parser import TermParser
+from attnladder.reference.ir.text.attribute_parser import AttributeParser
 from support import peer, shared_file
 from support.ir_equality import difference
 
@@ -94,7 +94,7 @@ def test_a_map_keeps_its_names_and_its_brackets(map):
 
 def test_what_a_map_computes():
     text = "affine_map<(i, j)[n] -> (-i floordiv 2, i ceildiv 2 + j * n, -i mod 4, 1 - i - j)>"
-    assert TermParser(text, "map").attribute().apply([5, 7], [10]) == [-3, 73, 3, -11]
+    assert AttributeParser(text, "map").attribute().apply([5, 7], [10]) == [-3, 73, 3, -11]
 
 
 @pytest.mark.parametrize("element", ELEMENT_DTYPES)
