@@ -43,6 +43,7 @@ class Problem(Options):
             self.scale = 1 / math.sqrt(self.dim or 1)
         if self.page_table is not None:
             arguments.pages_in_pool(self.page_table, self.kv_len, self.k)
+        self.ends_at_last_key = not isinstance(self.past_len, tuple | None)
         self.past_len = self._positions(self.past_len)
         self.bands = self._bands()
 

@@ -1,7 +1,8 @@
 """`make gpu-check`: build, test, sanitise and time the CUDA rungs, with no network.
 
 Usage: gpu_check.py RESULTS.json
-Each step is a process of its own, because a kernel that faults takes its CUDA context with it.
+Each step is a process of its own, because a kernel that faults takes its CUDA context with it. A
+GPU may be had only for minutes, so the steps that tell most come first, and each is saved at once.
 """
 
 import contextlib
@@ -12,24 +13,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ON_DEVICE = "tests/optimized/gpu/test_on_device.py"
 PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"
 # The seconds from the start by which each phase must end, so that a hang cannot pass 8 minutes.
-BUILT_BY, TESTED_BY, TIMED_BY = 120, 380, 470
+BUILT_BY, TRIED_BY, TIMED_BY, TESTED_BY = 120, 200, 340, 470
+FIRST_TESTS = "test_small_cases", "test_a_full_gpu"  # whether each rung works at all
+PRINT_JSON = "instructions", "benchmark", "sweep"
 STARTED = time.monotonic()
 
 
-def step(name, deadline, *command, prints_json=False):
+def step(name, deadline, *command):
     began = time.monotonic()
     # `timeout` ends the command's children too, and leaves us what they had printed.
     limit = "timeout", "--signal=KILL", f"{max(STARTED + deadline - began, 1):.0f}"
     done = subprocess.run([*limit, *command], cwd=ROOT, capture_output=True, text=True)
     result = {"ok": done.returncode == 0, "output": done.stdout + done.stderr}
-    if prints_json:
+    if name in PRINT_JSON:
         with contextlib.suppress(ValueError):
             result |= {"data": json.loads(done.stdout), "output": done.stderr}
     seconds = round(time.monotonic() - began, 1)
@@ -42,30 +45,38 @@ def steps(site):
     yield (built := step("build", BUILT_BY, sys.executable, "-m", "pip", "install", *offline, "."))
     if not built["ok"]:
         return
-    yield (listed := step("find the GPU", TESTED_BY, *PYTEST, "--collect-only", ON_DEVICE))
+    yield (listed := step("find the GPU", TRIED_BY, *PYTEST, "--collect-only", ON_DEVICE))
     if not listed["ok"]:  # with no GPU there is nothing to collect
         return
 
     tests = [line for line in listed["output"].splitlines() if line.startswith(ON_DEVICE)]
     jobs = {test.partition("::")[2]: (*PYTEST, test) for test in tests}
-    for test in [name for name in jobs if name.startswith("test_small_cases")]:
+    first = {name: jobs.pop(name) for name in list(jobs) if name.startswith(FIRST_TESTS)}
+    compare = sys.executable, "-P", "tests/support/compare_instructions.py"
+    sound = []
+    for tested in in_parallel({**first, "instructions": compare}, TRIED_BY):
+        yield tested
+        if tested["ok"]:
+            sound += re.findall(r"^test_a_full_gpu\w*\[(.+)\]", tested["name"])
+
+    # These need the GPU to themselves. A rung that faults would take the others' figures with it.
+    benchmark = sys.executable, "-m", "attnladder.bench.gpu", *sorted(sound)
+    yield step("benchmark", TIMED_BY, *benchmark)
+    yield step("sweep", TIMED_BY, *benchmark, "--sweep")
+
+    for test in [name for name in first if name.startswith("test_small_cases")]:
         for tool in "memcheck", "racecheck":
             sanitizer = "compute-sanitizer", "--tool", tool, "--error-exitcode", "1"
             sanitizer += "--report-api-errors", "no"  # libraries probe with calls that may fail
-            jobs[f"{tool} {test}"] = *sanitizer, *jobs[test]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compare = sys.executable, "-P", "tests/support/compare_instructions.py"
-        compared = pool.submit(step, "instructions", TESTED_BY, *compare, prints_json=True)
-        sound = []
-        for tested in pool.map(lambda job: step(job[0], TESTED_BY, *job[1]), jobs.items()):
-            yield tested
-            if tested["ok"]:
-                sound += re.findall(r"^test_a_full_gpu\w*\[(.+)\]", tested["name"])
-        yield compared.result()
+            jobs[f"{tool} {test}"] = *sanitizer, *first[test]
+    yield from in_parallel(jobs, TESTED_BY)
 
-    # A rung that faults or hangs would take the others' figures with it.
-    benchmark = sys.executable, "-m", "attnladder.bench.gpu", *sound
-    yield step("benchmark", TIMED_BY, *benchmark, prints_json=True)
+
+def in_parallel(commands, deadline):
+    """Each step as soon as it ends, so that a slow one holds back no other's result."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        started = [pool.submit(step, name, deadline, *each) for name, each in commands.items()]
+        yield from (future.result() for future in as_completed(started))
 
 
 def main(path):
@@ -78,7 +89,9 @@ def main(path):
             done.append(finished)
             ok, seconds = all(each["ok"] for each in done), round(time.monotonic() - STARTED)
             results = {"version": 1, "ok": ok, "seconds": seconds, "steps": done}
-            path.write_text(json.dumps(results, indent=2), encoding="utf-8")
+            draft = path.with_name(f"{path.name}.draft")  # so that being cut off loses nothing
+            draft.write_text(json.dumps(results, indent=2), encoding="utf-8")
+            draft.replace(path)
     print(f"{'All passed' if ok else 'Some failed'} in {seconds} s. The results are in {path}")
     return not ok
 

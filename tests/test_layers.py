@@ -24,7 +24,6 @@ MAY_IMPORT = {
         *BASICS,
         "reference.lanes",
         "reference.oracle",  # a kernel's first run on a device is checked
-        "reference.ir.numerics",
         "optimized.format_codes",
     ],
     "optimized": ["reference"],
@@ -89,6 +88,11 @@ def assert_loads_little(script, unused):
 
 def test_importing_the_package_loads_no_kernel_and_no_ir():
     assert_loads_little("import attnladder", ("optimized", "reference.ir", "reference.oracle"))
+
+
+def test_a_call_on_the_host_loads_no_gpu_code():
+    script = "import attnladder, numpy; attnladder.attention(*numpy.ones((3, 1, 1, 2, 4), 'f'))"
+    assert_loads_little(script, ("optimized.gpu", "reference.ir", "reference.oracle"))
 
 
 def test_the_numpy_rungs_load_nothing_compiled():

@@ -1,100 +1,179 @@
-"""A `Problem` as the struct `Call` of kernels/call.cuh, wherever its arrays are."""
+"""A `Problem` as its kernels' arguments: the struct `Call` of common/call.cuh, and tensor maps.
+
+All but the addresses follows from the shapes, strides and options. So an argument is laid out once,
+and each launch only fills in where its arrays are.
+"""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from attnladder.reference.core.formats import (
-    BF16,
-    E4M3FN,
-    E4M3FNUZ,
-    E5M2,
-    F16,
-    F32,
-    F64,
-    FORMATS,
-    Array,
-    DType,
-)
-from attnladder.reference.ir.core.numerics import elementwise
+from attnladder.optimized.format_codes import FORMAT_CODES
+from attnladder.optimized.gpu.launch import Kernel, Plan
+from attnladder.reference.core.band import Band
+from attnladder.reference.core.formats import F32, Array, DType
 from attnladder.reference.problem import Problem
 
-FORMAT_CODES = {dtype: code for code, dtype in enumerate((F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2))}
-_TENSOR = np.dtype(
+INPUTS = "q", "k", "v", "mask", "bias"
+
+TENSOR = np.dtype(
     [("data", "u8"), ("stride", "i8", 4), ("format", "i4"), ("is_wide", "i4")], align=True
 )
-_TENSORS = "q", "k", "v", "mask", "bias", "out"
+_TENSORS = *INPUTS, "out"
 _POINTERS = "lse", "row_max", "bands", "per_head", "page_table", "partials"
 _SIZES = "batches", "heads", "k_group", "v_group", "queries", "dim", "v_dim", "page_size", "pages"
-CALL = np.dtype(
+_CALL = np.dtype(
     [
-        *((name, _TENSOR) for name in _TENSORS),
+        *((name, TENSOR) for name in _TENSORS),
         *((name, "u8") for name in _POINTERS),
-        *((name, "i4") for name in _SIZES),
-        ("pack", "i4"),
-        ("splits", "i4"),
+        *((name, "i4") for name in (*_SIZES, "pack", "splits")),
         ("softcap", "f4"),
+        ("band", "i4", len(Band._fields)),
+        ("head", "f4", 3),
     ],
     align=True,
 )
 
-
-def inputs(problem: Problem) -> dict[str, Array]:
-    found = {name: getattr(problem, name) for name in ("q", "k", "v", "mask", "bias")}
-    if problem.bias is not None and problem.bias.dtype == F64:
-        found["bias"] = elementwise(saturated, problem.bias)
-    return {name: array for name, array in found.items() if array is not None}
+Addresses = Mapping[str, int]
+# (address, item size, shape, strides in bytes, rows in a box) -> the 128 bytes of a tensor map
+EncodeMap = Callable[[int, int, tuple[int, ...], tuple[int, ...], int], bytes]
 
 
-def bias_dtype(problem: Problem) -> DType:
-    """As the kernel finds it: an f64 bias is narrowed before the launch."""
-    return F32 if problem.bias is None or problem.bias.dtype == F64 else problem.bias.dtype
+class Layout(NamedTuple):
+    """All that a kernel needs to know about an array, but for its address."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: DType
+    is_aligned: bool  # its address is a multiple of 16
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 on each axis of size 1, where libraries leave any number."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return tuple(0 if size == 1 else stride for size, stride in axes)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its rows are contiguous and start on 16-byte boundaries."""
+        *outer, inner = self.steps
+        is_contiguous = inner == self.dtype.itemsize or self.shape[-1] == 1
+        return is_contiguous and self.is_aligned and not any(step % 16 for step in outer)
+
+    def as_tensor(self) -> tuple[int, tuple[int, ...], int, bool]:
+        """A `Tensor` with no address yet. Fewer than 4 axes are the last ones, as in NumPy."""
+        steps = (0,) * (4 - len(self.shape)) + self.steps
+        return 0, steps, FORMAT_CODES.get(self.dtype, 0), len(self.shape) == 4 and self.is_wide
 
 
-def saturated(bias: Array) -> Array:
-    """A finite bias stays finite, since only -inf hides a key."""
-    largest = FORMATS[F32].largest
-    return np.where(np.isinf(bias), bias, bias.clip(-largest, largest)).astype(F32)
+class Argument(Protocol):
+    def at(self, addresses: Addresses) -> Array:
+        """Its bytes, as an array of one element, with these addresses for its arrays."""
+
+
+class Struct:
+    """A struct whose fields `pointers` each start with the address of the array of that name."""
+
+    def __init__(self, record: Array, pointers: Mapping[str, str]) -> None:
+        offsets = {name: field[1] for name, field in (record.dtype.fields or {}).items()}
+        self._words = record.view(np.uint64)
+        self._slots = [(offsets[field] // 8, name) for field, name in pointers.items()]
+        self._opaque = np.dtype(f"V{record.itemsize}")  # CuPy is slow to pass one that has fields
+
+    def at(self, addresses: Addresses) -> Array:
+        words = self._words.copy()
+        for index, name in self._slots:
+            words[index] = addresses[name]
+        return words.view(self._opaque)
+
+
+class TensorMaps:
+    """The struct `Maps` of nvidia/wgmma/wgmma_producer.cuh."""
+
+    def __init__(
+        self, plan: Plan, problem: Problem, layouts: Mapping[str, Layout], encode: EncodeMap
+    ) -> None:
+        self._encode = encode
+        self._boxes = {}
+        for name in "qkv" if problem.page_table is None else "q":
+            layout = layouts[name]
+            # A tensor map's strides must be positive, even those of axes that have one element.
+            outer = zip(layout.shape[:3], layout.strides[:3], strict=True)
+            strides = *(16 if size == 1 else step for size, step in outer), layout.dtype.itemsize
+            if layout.is_wide and min(*layout.shape, *strides) > 0:
+                rows = plan.tiling.block_q if name == "q" else plan.tiling.block_kv
+                self._boxes[name] = layout.dtype.itemsize, layout.shape, strides, rows
+        self._flags = np.array([name in self._boxes for name in "qkv"] + [0] * 13, "i4").tobytes()
+
+    def at(self, addresses: Addresses) -> Array:
+        maps = [
+            self._encode(addresses[name], *self._boxes[name]) if name in self._boxes else bytes(128)
+            for name in "qkv"
+        ]
+        return np.frombuffer(b"".join([*maps, self._flags]), _MAPS)
+
+
+_MAPS = np.dtype("V448")
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int]
+    arguments: tuple[Argument, ...]
+
+
+def launches(
+    plan: Plan, problem: Problem, call: Struct, layouts: Mapping[str, Layout], encode: EncodeMap
+) -> list[Launch]:
+    """The kernels that carry out a plan, in order."""
+    maps = (TensorMaps(plan, problem, layouts, encode),) if plan.takes_tensor_maps else ()
+    found = [Launch(plan.kernel, plan.grid, (call, *maps))]
+    if plan.merge:
+        rows = problem.batch * problem.heads * problem.queries
+        found.append(Launch(plan.merge, (rows, 1), (call,)))
+    return found
 
 
 def tables(problem: Problem) -> dict[str, Array]:
-    """The small arrays that a kernel looks its batch and head up in."""
+    """The arrays that a kernel looks its batch and head up in, where these differ at all."""
+    found = {}
+    if len(set(problem.bands)) > 1:
+        found["bands"] = np.array(problem.bands, np.int32)
+    if (per_head := _per_head(problem)) is not None and (per_head != per_head[0, 0]).any():
+        found["per_head"] = per_head
+    if problem.page_table is not None:
+        # An entry that is not in use may hold anything. It stays out of range.
+        found["page_table"] = problem.page_table.clip(-1, 2**31 - 1).astype(np.int32)
+    return found
+
+
+def _per_head(problem: Problem) -> Array | None:
+    """(batch, heads) of the struct `Head`, or None if no option could make two differ."""
+    descales = (problem.q_descale, 0), (problem.k_descale, 0), (problem.v_descale, 1)
+    if problem.sinks is None and all(descale is None for descale, _ in descales):
+        return None
     per_head = np.empty((problem.batch, problem.heads, 3))
     per_head[...] = problem.scale, 1, -np.inf
-    descales = (problem.q_descale, 0), (problem.k_descale, 0), (problem.v_descale, 1)
     for descale, column in descales:
         if descale is not None:
             per_head[..., column] *= descale.repeat(problem.heads // descale.shape[1], 1)
     if problem.sinks is not None:
         per_head[..., 2] = problem.sinks
-    bands = np.array([band[:3] for band in problem.bands], np.int32)
-    found = {"bands": bands, "per_head": per_head.astype(F32)}
-    return found if problem.page_table is None else found | {"page_table": problem.page_table}
+    return per_head.astype(F32)
 
 
-def pack(
-    problem: Problem,
-    arrays: Mapping[str, Any],
-    dtypes: Mapping[str, DType],
-    address_of: Callable[[Any], int],
-    packed_heads: int,
-    splits: int,
-) -> Array:
-    """`dtypes` says what the arrays hold, since FP8 may travel as bytes."""
-    call = np.zeros(1, CALL)
-    for name, array in arrays.items():
-        address = address_of(array)
-        if name in _POINTERS:
-            call[name] = address
-            continue
-        *outer, inner = array.strides
-        is_wide = inner == array.itemsize and not any(offset % 16 for offset in (address, *outer))
-        call[name] = address, array.strides, FORMAT_CODES.get(dtypes[name], 0), is_wide
-    pages = 0 if problem.page_table is None else problem.page_table.shape[1]
+def call_struct(
+    plan: Plan, problem: Problem, layouts: Mapping[str, Layout], pointers: Mapping[str, str]
+) -> Struct:
+    """`layouts` has the inputs and `out`. `pointers` names the array of each other field in use."""
+    absent = 0, (0, 0, 0, 0), 0, False
+    tensors = (layouts[name].as_tensor() if name in layouts else absent for name in _TENSORS)
     groups = (problem.heads // cache.shape[1] for cache in (problem.k, problem.v))
+    pages = 0 if problem.page_table is None else problem.page_table.shape[1]
     sizes = problem.batch, problem.heads, *groups, problem.queries, problem.dim, problem.v_dim
-    for name, size in zip(_SIZES, (*sizes, problem.k.shape[2], pages), strict=True):
-        call[name] = size
-    call["pack"], call["splits"], call["softcap"] = packed_heads, splits, problem.softcap
-    return call
+    sizes += problem.k.shape[2], pages, plan.pack, plan.grid[1]
+    sink = -np.inf if problem.sinks is None else problem.sinks[0]
+    head = problem.score_scale(0, 0), problem.value_scale(0, 0), sink
+    fields = *tensors, *[0] * len(_POINTERS), *sizes, problem.softcap, problem.bands[0], head
+    return Struct(np.array([fields], _CALL), {name: name for name in layouts} | dict(pointers))

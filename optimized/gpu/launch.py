@@ -1,66 +1,65 @@
-"""A `Plan`, and the launches that carry it out, on a device or in the emulator."""
+"""`Plan`: one build of a kernel and how to launch it, on a device or in the emulator."""
 
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from attnladder.optimized.gpu import call
-from attnladder.reference.core.formats import Array, DType
 from attnladder.reference.problem import Problem
 
-# (address, item size, shape, strides in bytes, rows in a box) -> the 128 bytes of a tensor map
-EncodeMap = Callable[[int, int, tuple[int, ...], tuple[int, ...], int], bytes]
 
-# The struct `Maps` of kernels/wgmma_producer.cuh.
-_MAPS = np.dtype({"names": ["map", "has"], "formats": ["(3,)V128", "3i4"], "itemsize": 448})
+class Gpu(NamedTuple):
+    """What the choice of a rung and of a plan needs to know about a device."""
+
+    name: str
+    multiprocessors: int
+    shared_bytes: int  # of one multiprocessor
+    capability: int = 0  # NVIDIA's number, such as 90
+    compiler: tuple[int, int] = (0, 0)  # the version of NVRTC
+    gfx: str = ""  # AMD's name, such as gfx942
+
+
+# An H100's shared memory. The multiprocessors are few, so that small problems already share them.
+EMULATED_GPU = Gpu("emulator", multiprocessors=2, shared_bytes=228 << 10)
+
+
+class Tiling(NamedTuple):
+    """What a `Config` can ask of a kernel."""
+
+    qk: str | None  # the matrix instruction of each product
+    pv: str | None
+    block_q: int
+    block_kv: int
+
+    def __str__(self) -> str:
+        instructions = f"{self.qk} then {self.pv}" if self.qk else "no matrix instruction"
+        return f"{instructions}, with block_q {self.block_q} and block_kv {self.block_kv}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A text, and what it takes to compile and run it."""
+
+    source: str
+    threads: int
+    name: str = "attention"
+    wave_size: int = 32
+    shared_bytes: int = 0  # dynamic
+    options: tuple[str, ...] = ()  # for the device's compiler
 
 
 @dataclass(frozen=True)
 class Plan:
-    source: str
+    kernel: Kernel
     grid: tuple[int, int]
-    threads: int
-    wave_size: int
-    shared_bytes: int = 0  # dynamic
-    box_rows: tuple[int, int, int] | None = None  # of Q, K and V, if the kernel takes tensor maps
-    options: tuple[str, ...] = ()  # for the device's compiler
+    tiling: Tiling
+    label: str = ""  # tells a rung's plans apart in a benchmark
+    takes_tensor_maps: bool = False
     pack: int = 1  # query heads that share a block
-    merge: "Plan | None" = None  # follows a kernel whose second grid axis splits the keys
+    merge: Kernel | None = None  # follows a kernel whose second grid axis splits the keys
 
     def partials_shape(self, problem: Problem) -> tuple[int, ...]:
         return problem.batch, problem.heads, problem.queries, self.grid[1], 2 + problem.v_dim
 
 
-def launches(
-    plan: Plan,
-    problem: Problem,
-    arrays: Mapping[str, Any],
-    dtypes: Mapping[str, DType],
-    address_of: Callable[[Any], int],
-    encode_map: EncodeMap,
-) -> Iterator[tuple[Plan, tuple[Array, ...]]]:
-    """Each kernel to run, with its arguments."""
-    packed = call.pack(problem, arrays, dtypes, address_of, plan.pack, plan.grid[1])
-    if plan.box_rows is None:
-        yield plan, (packed,)
-    else:
-        maps = np.zeros(1, _MAPS)
-        for index, (name, box_rows) in enumerate(zip("qkv", plan.box_rows, strict=True)):
-            array = arrays[name]
-            is_paged = name != "q" and problem.page_table is not None
-            if packed[name]["is_wide"] and not is_paged and (strides := _map_strides(array)):
-                layout = array.itemsize, array.shape, strides
-                maps["map"][0, index] = encode_map(address_of(array), *layout, box_rows)
-                maps["has"][0, index] = 1
-        yield plan, (packed, maps)
-    if plan.merge:
-        yield plan.merge, (packed,)
-
-
-def _map_strides(array: Any) -> tuple[int, ...] | None:
-    """A tensor map's strides must be positive, even those of axes that have one element."""
-    outer = zip(array.shape[:3], array.strides[:3], strict=True)
-    strides = *(16 if size == 1 else stride for size, stride in outer), array.itemsize
-    return strides if array.size and min(strides) > 0 else None
+def row_blocks(problem: Problem, block_q: int) -> int:
+    """How many blocks of `block_q` queries there are, over all batches and heads."""
+    return problem.batch * problem.heads * -(-problem.queries // block_q)

@@ -1,50 +1,51 @@
-"""The whole text of each kernel: some constants, then its files in order."""
+"""The whole text of a kernel: its settings, then its file with every `#include` followed.
 
+A compiler could follow them itself. But CuPy's cache and the emulator's know a kernel by its text
+alone, and so would miss a change to a header.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
 from functools import cache
-from importlib import resources
+from pathlib import Path
 
-from attnladder.reference.core.formats import E4M3FNUZ, F16, F32, DType, short_name
+from attnladder.reference.core.formats import F32, short_name
+from attnladder.reference.problem import Problem
 
-_SHARED = "device.cuh", "formats.cuh", "call.cuh"
-MFMA_RUNGS = {
-    "hip-mfma": ("mfma_f16.hip", F16),
-    "hip-mfma-fp8": ("mfma_fp8.hip", E4M3FNUZ),
-    "hip-vmfma-fp8": ("vmfma_fp8.hip", E4M3FNUZ),
-}
+_HERE = Path(__file__).parent
 
 
-@cache
-def simt_source() -> str:
-    return joined({}, "simt.cu")
+def text(file: str, settings: Mapping[str, object] | None = None) -> str:
+    """`file` is relative to this folder, and each setting becomes a macro."""
+    macros = (f"#define {name} {value}\n" for name, value in (settings or {}).items())
+    return "".join(macros) + _with_its_headers(file)
 
 
-@cache
-def mfma_source(
-    rung: str,
-    *,
-    size: int,
-    dim: int,
-    k: DType | None = None,
-    v: DType | None = None,
-    out: DType = F16,
-    bias: DType = F32,
-) -> str:
-    """`size` is the instruction's M and N. K and V default to the instruction's own format."""
-    file, operand = MFMA_RUNGS[rung]
-    k, v = (operand if dtype is None else dtype for dtype in (k, v))
-    constants: dict[str, object] = {"SIZE": size, "DIM": dim, "VIRTUAL": int("vmfma" in rung)}
-    constants |= format_constants(operand=operand, k=k, v=v, out=out, bias=bias)
-    return joined(constants, "mfma_tiles.hip", file, "mfma_attention.hip")
-
-
-def format_constants(**formats: DType) -> dict[str, str]:
+def format_settings(problem: Problem) -> dict[str, str]:
+    """For a kernel that is built for one set of formats. Q has that of the matrix instruction."""
+    formats = {"operand": problem.q.dtype, "k": problem.k.dtype, "v": problem.v.dtype}
+    formats |= {
+        "out": problem.out_dtype,
+        "bias": F32 if problem.bias is None else problem.bias.dtype,
+    }
     return {f"{name.upper()}_FORMAT": short_name(dtype).upper() for name, dtype in formats.items()}
 
 
-def joined(constants: dict[str, object], *files: str) -> str:
-    """One text, so that CuPy's cache sees every change. `#line` keeps the files' own lines."""
-    folder = resources.files("attnladder.optimized.gpu").joinpath("kernels")
-    parts = [f"#define {name} {value}\n" for name, value in constants.items()]
-    for file in *_SHARED, *files:
-        parts.append(f'#line 1 "{file}"\n' + folder.joinpath(file).read_text("utf-8"))
-    return "".join(parts)
+@cache
+def _with_its_headers(file: str) -> str:
+    return "".join(_lines(_HERE / file, included=set()))
+
+
+def _lines(path: Path, included: set[Path]) -> Iterator[str]:
+    """`#line` keeps each file's own name and line numbers in a compiler's messages."""
+    included.add(path)
+    yield f'#line 1 "{path.name}"\n'
+    for number, line in enumerate(path.read_text("utf-8").splitlines(keepends=True), start=1):
+        if include := re.match(r'#include "(.+)"', line):
+            header = Path(os.path.normpath(path.parent / include[1]))
+            if header not in included:
+                yield from _lines(header, included)
+            yield f'#line {number + 1} "{path.name}"\n'
+        else:
+            yield "\n" if line.startswith("#pragma once") else line

@@ -63,7 +63,7 @@ class Config:
     def names_instruction(self) -> bool:
         return bool(self.qk.instruction or self.pv.instruction)
 
-    def allows(self, *kernel: str | int) -> bool:
+    def allows(self, *kernel: str | int | None) -> bool:
         """Whether a kernel with these two instructions, `block_q` and `block_kv` honours it."""
         asked = self.qk.instruction, self.pv.instruction, self.block_q, self.block_kv
         return all(each in (None, own) for each, own in zip(asked, kernel, strict=True))

@@ -151,5 +151,9 @@ INSTRUCTIONS = {
             for m, n in ((16, 8), (64, 64), (64, 128))
             for dtype in (F16, BF16, E4M3FN)
         ),
+        # The longest tiles of keys whose scores fit in the registers of a Hopper kernel.
+        _mma(64, 176, 16, F16),
+        _mma(64, 176, 16, BF16),
+        _mma(64, 224, 32, E4M3FN),
     )
 }

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from attnladder import foreign, on_device
+from attnladder import foreign
 from attnladder.reference.core.formats import Array
 from attnladder.reference.core.options import OPTIONS, Keywords
 from attnladder.reference.problem import Problem
@@ -41,12 +41,13 @@ def attention(
         out, lse = _on_host(rung, Problem(q, k, v, **options))
         return (out, lse) if return_lse else out
 
-    mask, bias = options.pop("mask", None), options.pop("bias", None)
-    arrays = {"q": q, "k": k, "v": v, "mask": mask, "bias": bias}
-    on_host = foreign.operands(**options)
-    if on_device.is_on_gpu(q) and (result := on_device.attend(rung, arrays, on_host)):
-        return result if return_lse else result[0]
-    out, lse = _on_host(rung, Problem(**foreign.operands(**arrays), **on_host))
+    given = {"q": q, "k": k, "v": v, **options}
+    if foreign.is_on_gpu(q):
+        from attnladder import on_device  # here, so that a call on the host loads no GPU code
+
+        if results := on_device.attend(rung, bool(return_lse), given):
+            return tuple(results) if return_lse else results[0]
+    out, lse = _on_host(rung, Problem(**foreign.operands(**given)))
     return (foreign.like(q, out), foreign.like(q, lse)) if return_lse else foreign.like(q, out)
 
 

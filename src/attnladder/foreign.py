@@ -46,6 +46,20 @@ def library_of(value: Any) -> str:
     return "numpy"
 
 
+def is_on_gpu(value: Any) -> bool:
+    """Whether a kernel can read it where it is. PyTorch may have put off negating a tensor."""
+    array = value.bytes if isinstance(value, FP8Bytes) else value
+    library = library_of(array)
+    return library == "cupy" or (library == "torch" and array.is_cuda and not array.is_neg())
+
+
+def numpy_dtype(torch_dtype: Any) -> DType:
+    if (carried := _CARRIED.get(str(torch_dtype))) is not None:
+        return carried
+    found: DType = sys.modules["torch"].empty(0, dtype=torch_dtype, device="cpu").numpy().dtype
+    return found
+
+
 def to_numpy(value: Any) -> Any:
     """A foreign array as NumPy's. Anything else is left as it is."""
     if isinstance(value, FP8Bytes):

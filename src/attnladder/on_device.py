@@ -1,91 +1,198 @@
-"""`attention` for CuPy and PyTorch arrays that are on a GPU, which stay there."""
+"""`attention` for CuPy and PyTorch arrays that are on a GPU, which stay there.
 
+Checking and planning a call take longer than a decode kernel runs. So they are done once for each
+signature: all that is known of a call but the addresses and contents of its arrays on the device.
+"""
+
+import copy
 import sys
 from typing import Any
 
 import numpy as np
 
 from attnladder import foreign
-from attnladder.optimized.gpu import call, device, nvidia_plans, plans
-from attnladder.reference.core.formats import F32, F64, FP8, DType, float_dtype
+from attnladder.optimized.gpu.call import INPUTS, Layout
+from attnladder.optimized.gpu.rung import GpuRung
+from attnladder.optimized.gpu.runtime import device
+from attnladder.optimized.gpu.runtime.memory import CupyMemory, Memory, TorchMemory
+from attnladder.optimized.gpu.runtime.prepared import PreparedCall, upload
+from attnladder.optimized.gpu.runtime.tables import FLOAT_OPTIONS, INTEGER_OPTIONS
+from attnladder.reference.core.band import Band
+from attnladder.reference.core.config import Config
+from attnladder.reference.core.errors import ArgumentError, RefusalError
+from attnladder.reference.core.formats import FORMATS, DType
 from attnladder.reference.problem import Problem
+from attnladder.rungs import choose
 
-_NVIDIA = nvidia_plans.WGMMA_FP8, nvidia_plans.WGMMA, nvidia_plans.MMA_FP8, nvidia_plans.MMA
-GPU_RUNGS = *_NVIDIA, "hip-vmfma-fp8", "hip-mfma-fp8", "hip-mfma", plans.SIMT  # in auto's order
+_REMEMBERED_CALLS, _LARGEST_REMEMBERED_TABLE = 256, 1 << 18
+_PLAIN = frozenset({type(None), bool, int, float, str})  # they stand for themselves in a signature
 
-
-def is_on_gpu(value: Any) -> bool:
-    array = value.bytes if isinstance(value, foreign.FP8Bytes) else value
-    library = foreign.library_of(array)
-    return library == "cupy" or (library == "torch" and array.is_cuda)
+_prepared: dict[tuple[Any, ...], PreparedCall] = {}
 
 
-def attend(rung: str, arrays: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any] | None:
-    """`(out, lse)`, or None if this is not for the GPU. `arrays` are q, k, v, mask and bias."""
-    if rung not in ("auto", *GPU_RUNGS) or device.what_is_missing(plans.SIMT):
+def attend(rung: str, return_lse: bool, given: dict[str, Any]) -> list[Any] | None:
+    """`out`, then `lse` if it is wanted, or None if no GPU rung takes the call.
+
+    `given` holds q, k, v and the options.
+    """
+    if device.why_none():
         return None
-    foreign.refuse_gradients(**arrays)
-    bits = {name: _bits(value) for name, value in arrays.items() if is_on_gpu(value)}
-    if len({array.device.id for array, _ in bits.values()}) > 1:
-        raise ValueError(f"{', '.join(bits)} must be on the same GPU")
-    # `Problem` checks shapes and dtypes on stand-ins that hold one element each.
-    host = {name: value for name, value in arrays.items() if name not in bits}
-    host = foreign.operands(**host) | {
-        name: np.broadcast_to(np.zeros((), dtype), array.shape)
-        for name, (array, dtype) in bits.items()
-    }
-    problem = Problem(**host, **options)
-
-    with bits["q"][0].device:
-        able = (
-            name
-            for name in GPU_RUNGS
-            if (rung == name or (rung == "auto" and _suits(name, problem)))
-            and not (device.what_is_missing(name) or plans.refusal(name, problem))
-        )
-        if (chosen := next(able, None)) is None:
-            return None
-        resident = {name: _as_in(problem, name, *found) for name, found in bits.items()}
-        out, lse, _ = device.run(chosen, problem, resident)
-        out = out if problem.layout == "bhsd" else out.swapaxes(1, 2)
-        return _like(arrays["q"], out, problem.out_dtype), _like(arrays["q"], lse, F32)
+    signature, addresses = _signature(rung, return_lse, given)
+    prepared = _prepared.get(signature) if signature else None
+    index = prepared.memory.index if prepared else _memory_of(given["q"]).index
+    runtime = device.cupy().cuda.runtime
+    previous = runtime.getDevice()
+    runtime.setDevice(index)  # even if it is the current one, since a new thread has no context
+    try:
+        if prepared:
+            return _with_their_formats(prepared, prepared(addresses))
+        return _prepare_and_run(rung, return_lse, given, signature)
+    finally:
+        if previous != index:
+            runtime.setDevice(previous)
 
 
-def _suits(rung: str, problem: Problem) -> bool:
-    """Whether `auto` may pick a rung that can take the problem."""
-    if problem.config.names_instruction:
-        return True
-    if rung in (nvidia_plans.WGMMA, nvidia_plans.WGMMA_FP8):  # until they have run on hardware
-        return False
-    # Hopper turns this rung's instruction into f16 ones.
-    return rung != nvidia_plans.MMA_FP8 or device.capability() != 90
+def _signature(
+    rung: str, return_lse: bool, given: dict[str, Any]
+) -> tuple[tuple[Any, ...] | None, dict[str, int]]:
+    """The signature, or None if the call cannot be remembered, and where its arrays are."""
+    parts: list[Any] = [rung, return_lse]
+    addresses = {}
+    torch = sys.modules.get("torch")
+    for name, value in given.items():
+        kind = type(value)
+        if kind in _PLAIN:
+            parts += name, kind, value
+            continue
+        if kind is foreign.FP8Bytes:
+            parts.append(value.dtype)
+            value = value.bytes
+        if torch and isinstance(value, torch.Tensor) and value.is_cuda and not value.is_neg():
+            if value.requires_grad:
+                foreign.refuse_gradients(**{name: value})
+            address = addresses[name] = value.data_ptr()
+            parts += name, value.shape, value.stride(), value.dtype, value.get_device()
+            parts.append(address % 16)
+        elif isinstance(value, device.cupy().ndarray):
+            address = addresses[name] = value.data.ptr
+            parts += name, value.shape, value.strides, value.dtype, value.data.device_id
+            parts.append(address % 16)
+        elif name not in INPUTS and (content := _content(value)):
+            parts += name, kind, content
+        else:
+            return None, {}
+    return tuple(parts), addresses
 
 
-def _bits(value: Any) -> tuple[Any, DType]:
-    """A CuPy array of the same memory, and the dtype that it holds."""
+def _content(value: Any) -> tuple[Any, ...] | None:
+    """An option on the host as a key, or None if it is large or of an unusual type."""
+    if isinstance(value, Config | np.dtype | np.generic | type):
+        return (value,)
+    if type(value) in (tuple, list):
+        kinds = tuple(map(type, value))
+        return (*value, kinds) if _PLAIN.issuperset(kinds) else None
+    if foreign.library_of(value) == "torch":
+        value = foreign.operands(value=value)["value"]
+    elif isinstance(value, getattr(sys.modules.get("torch"), "dtype", ())):
+        return (value,)
+    if type(value) is np.ndarray and value.nbytes <= _LARGEST_REMEMBERED_TABLE:
+        return None if value.dtype.hasobject else (value.dtype, value.shape, value.tobytes())
+    return None
+
+
+def _prepare_and_run(
+    rung: str, return_lse: bool, given: dict[str, Any], signature: tuple[Any, ...] | None
+) -> list[Any] | None:
+    foreign.refuse_gradients(**given)
+    memory = _memory_of(given["q"])
+    on_gpu = {name: value for name, value in given.items() if foreign.is_on_gpu(value)}
+    found = {name: located(value) for name, value in on_gpu.items()}
+    layouts = {name: layout for name, (_, layout) in found.items() if _stays(name, layout.dtype)}
+    addresses = {name: found[name][0] for name in layouts}
+    owners = {_memory_of(given[name]) for name in layouts}
+    if {owner.index for owner in owners} != {memory.index}:
+        raise ArgumentError(f"{', '.join(layouts)} must be on the same GPU")
+
+    on_host = {name: value for name, value in given.items() if name not in layouts}
+    stand_ins = {name: stand_in(name, layout) for name, layout in layouts.items()}
+    problem = Problem(**foreign.operands(**on_host), **stand_ins)
+    chosen = choose(rung, problem, on_gpu=True)
+    if not isinstance(chosen, GpuRung) or chosen.why_not_on_device():
+        return None
+    stream = memory.stream()
+    plan = chosen.plan(_at_its_longest(problem, layouts), device.current())
+    chosen.check_on_device(plan, problem, may_wait=not stream.is_capturing())
+
+    if problem.layout == "bshd":
+        layouts |= {name: _with_heads_second(layouts[name]) for name in "qkv" if name in layouts}
+    copies = []  # alive until the kernels are queued
+    for name in INPUTS:
+        if name not in layouts and (array := getattr(problem, name)) is not None:
+            if stream.is_capturing():
+                raise RefusalError(f"{name} is on the host; a graph can capture it only on the GPU")
+            with stream:
+                bits, layouts[name] = upload(array)
+            addresses[name] = bits.data.ptr
+            copies.append(bits)
+    for owner in owners - {memory}:  # an array of the other library may still be being written
+        stream.wait_event(owner.stream().record())
+
+    prepared = PreparedCall(plan, problem, layouts, memory, ["lse"] if return_lse else [])
+    if signature and owners == {memory} and on_gpu.keys() <= layouts.keys():
+        if len(_prepared) >= _REMEMBERED_CALLS:
+            _prepared.clear()
+        _prepared[signature] = prepared
+    return _with_their_formats(prepared, prepared(addresses))
+
+
+def _memory_of(value: Any) -> Memory:
+    array = value.bytes if isinstance(value, foreign.FP8Bytes) else value
+    if foreign.library_of(array) == "torch":
+        return TorchMemory(array.get_device())
+    return CupyMemory(array.data.device_id)
+
+
+def located(value: Any) -> tuple[int, Layout]:
+    """The address and the layout of an array on a GPU."""
     if isinstance(value, foreign.FP8Bytes):
-        return _bits(value.bytes)[0], value.dtype
+        address, layout = located(value.bytes)
+        return address, layout._replace(dtype=value.dtype)
     if foreign.library_of(value) == "cupy":
-        return value, value.dtype
-    torch = sys.modules["torch"]
-    dtype = np.dtype(np.bool_) if value.dtype == torch.bool else float_dtype(value.dtype)
-    if dtype.isbuiltin != 1:
-        value = value.detach().view(torch.uint8 if dtype in FP8 else torch.int16)
-    # DLPack also makes each library's current stream wait for the other's.
-    with torch.cuda.device(value.device):
-        return sys.modules["cupy"].from_dlpack(value.detach()), dtype
+        address, strides, dtype = value.data.ptr, value.strides, value.dtype
+    else:
+        address, dtype = value.data_ptr(), foreign.numpy_dtype(value.dtype)
+        strides = tuple(stride * value.itemsize for stride in value.stride())
+    return address, Layout(tuple(value.shape), strides, dtype, is_aligned=address % 16 == 0)
 
 
-def _as_in(problem: Problem, name: str, array: Any, dtype: DType) -> Any:
-    """The view of a device array that `problem` made of its stand-in."""
-    if name in "qkv":
-        return array if problem.layout == "bhsd" else array.swapaxes(1, 2)
-    narrowed = call.saturated(array) if dtype == F64 else array
-    return sys.modules["cupy"].broadcast_to(narrowed, getattr(problem, name).shape)
+def _stays(name: str, dtype: DType) -> bool:
+    """Whether a kernel can read this argument where it is. Any other is copied to the host."""
+    if name in INTEGER_OPTIONS:
+        return dtype in (np.int32, np.int64)
+    return name in INPUTS or (name in FLOAT_OPTIONS and dtype in FORMATS)
 
 
-def _like(template: Any, bits: Any, dtype: DType) -> Any:
-    if foreign.library_of(getattr(template, "bytes", template)) == "torch":
-        torch = sys.modules["torch"]
-        return torch.from_dlpack(bits.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
-    return foreign.FP8Bytes(bits, dtype) if dtype in FP8 else bits.view(dtype)
+def stand_in(name: str, layout: Layout) -> Any:
+    """A neutral element, broadcast, on which `Problem` checks a shape and a dtype."""
+    neutral = np.array(name.endswith("descale"), layout.dtype)
+    return np.ndarray(layout.shape, layout.dtype, neutral, strides=(0,) * len(layout.shape))
+
+
+def _at_its_longest(problem: Problem, on_gpu: dict[str, Layout]) -> Problem:
+    """The problem to plan for. Lengths that only the device knows may fill the cache."""
+    if "kv_len" not in on_gpu and "past_len" not in on_gpu:
+        return problem
+    longest = copy.copy(problem)
+    longest.bands = [Band(problem.keys, -problem.queries, problem.keys, problem.queries)]
+    return longest
+
+
+def _with_heads_second(layout: Layout) -> Layout:
+    shape, strides = ((x[0], x[2], x[1], x[3]) for x in (layout.shape, layout.strides))
+    return layout._replace(shape=shape, strides=strides)
+
+
+def _with_their_formats(prepared: PreparedCall, results: list[Any]) -> list[Any]:
+    if prepared.out_dtype.itemsize == 1 and isinstance(prepared.memory, CupyMemory):
+        results[0] = foreign.FP8Bytes(results[0], prepared.out_dtype)
+    return results

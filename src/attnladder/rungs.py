@@ -1,72 +1,71 @@
-"""The table of rungs, from the formula up, and the choice among them."""
+"""The ladder of rungs, from the formula up, and the one place where a rung is chosen."""
 
-from functools import partial
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING
 
 from attnladder.optimized.cpu import scalar, simd, tiled
-from attnladder.optimized.gpu import dispatch as gpu
-from attnladder.optimized.gpu import plans
 from attnladder.reference import exact, online
 from attnladder.reference.core.errors import ArgumentError, RefusalError
-from attnladder.reference.core.formats import E4M3FN, E4M3FNUZ, DType
-from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
+from attnladder.reference.core.rung import Rung
 from attnladder.reference.problem import Problem
 
 __all__ = ["RUNGS", "Rung", "choose", "named"]
 
+_loaded: dict[str, Rung] = {
+    each.RUNG.name: each.RUNG for each in (exact, online, scalar, tiled, simd)
+}
 
-def _gpu(name: str, adds: str, below: str, fp8: DType | None = None) -> Rung:
-    return Rung(
-        name=name,
-        adds=adds,
-        below=below,
-        run=partial(gpu.run, name),
-        options=USUAL_OPTIONS,
-        limits=partial(gpu.refusal, name),
-        precision=partial(plans.precision, name),
-        where=partial(gpu.where, name),
-        missing=partial(gpu.what_is_missing, name),
-        fp8=fp8,
+
+@cache
+def _whole_ladder() -> dict[str, Rung]:
+    """The GPU rungs join it when one is first wanted, so that a call on the host loads none."""
+    from attnladder.optimized.gpu.plans import GPU_RUNGS
+
+    _loaded.update(GPU_RUNGS)
+    return _loaded
+
+
+if TYPE_CHECKING:
+    RUNGS: dict[str, Rung]
+else:
+
+    def __getattr__(name: str) -> dict[str, Rung]:
+        if name != "RUNGS":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _whole_ladder()
+
+
+def choose(name: str, problem: Problem, *, on_gpu: bool = False) -> Rung:
+    """The rung with this name, or for "auto" the fastest that takes the problem where it is."""
+    for rung in _fastest_first(problem, on_gpu) if name == "auto" else [named(name)]:
+        if not (reason := rung.refusal(problem)):
+            return rung
+    if name == "auto" and problem.config.names_instruction:
+        reason = "it picks a matrix instruction only for arrays on a GPU that has it"
+    able = ", ".join(name for name, rung in _whole_ladder().items() if not rung.refusal(problem))
+    raise RefusalError(
+        f"rung {name!r} cannot take this problem: {reason}. These can: {able or 'none'}"
     )
 
 
-_LADDER = (
-    exact.RUNG,
-    online.RUNG,
-    scalar.RUNG,
-    tiled.RUNG,
-    simd.RUNG,
-    _gpu("gpu-simt", "blocks, shared memory and shuffles", "cpu"),
-    _gpu("hip-mfma", "matrix instructions, in f16", "gpu-simt"),
-    _gpu("hip-mfma-fp8", "FP8; P changes lane between the products", "hip-mfma", E4M3FNUZ),
-    _gpu("hip-vmfma-fp8", "the virtual MFMA; P stays in its lane", "hip-mfma-fp8", E4M3FNUZ),
-    _gpu("cuda-mma", "mma.sync, ldmatrix and cp.async", "gpu-simt"),
-    _gpu("cuda-mma-fp8", "FP8; keys reordered so P stays in its lane", "cuda-mma", E4M3FN),
-    _gpu("cuda-wgmma", "warpgroup MMA, TMA and a producer", "cuda-mma"),
-    _gpu("cuda-wgmma-fp8", "FP8; V transposed, and sums kept in f32", "cuda-wgmma", E4M3FN),
-)
-RUNGS = {rung.name: rung for rung in _LADDER}
+def _fastest_first(problem: Problem, on_gpu: bool) -> Iterator[Rung]:
+    """What "auto" tries. It never emulates, and never moves arrays from the host to a GPU."""
+    if on_gpu:
+        from attnladder.optimized.gpu.plans import GPU_RUNGS
 
-_FASTEST_FIRST = ("cpu", "online")
-
-
-def choose(name: str, problem: Problem) -> Rung:
-    """The rung with this name, or for "auto" the fastest that takes the problem."""
-    if name == "auto":
-        for each in _FASTEST_FIRST:
-            if not (reason := RUNGS[each].refusal(problem)):
-                return RUNGS[each]
-        if problem.config.names_instruction:
-            reason = "for arrays on the host, it picks no rung with matrix instructions"
-    elif not (reason := named(name).refusal(problem)):
-        return RUNGS[name]
-    able = ", ".join(each.name for each in _LADDER if not each.refusal(problem)) or "none"
-    raise RefusalError(f"rung {name!r} cannot take this problem: {reason}. These can: {able}")
+        for rung in reversed(GPU_RUNGS.values()):
+            is_wanted = problem.config.names_instruction or rung.suits(problem)
+            if is_wanted and not rung.why_not_on_device():
+                yield rung
+    yield _loaded["cpu"]
+    yield _loaded["online"]
 
 
 def named(name: str) -> Rung:
-    if name not in RUNGS:
+    if name not in _loaded and name not in _whole_ladder():
         raise ArgumentError(
-            f"there is no rung {name!r} here; choose from auto, {', '.join(RUNGS)}, "
+            f"there is no rung {name!r} here; choose from auto, {', '.join(_loaded)}, "
             "or, for a program, interpreter"
         )
-    return RUNGS[name]
+    return _loaded[name]

@@ -8,7 +8,7 @@ import pytest
 
 import attnladder as al
 from attnladder import foreign
-from attnladder.optimized.gpu import device
+from attnladder.optimized.gpu.runtime import device
 from attnladder.reference.core.formats import BF16, F16, F32, FP8
 from support import peer
 from support.cases import qkv
@@ -107,7 +107,7 @@ class DeviceArray:
 def test_cupy_arrays_go_through_the_host_and_back_to_their_device(monkeypatch):
     cupy = SimpleNamespace(ndarray=DeviceArray, asarray=DeviceArray, __spec__=None)
     monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(device, "what_is_missing", lambda rung: "no GPU rung can run")
+    monkeypatch.setattr(device, "why_none", lambda: "no GPU rung can run")
     assert_same_kind_and_answer(foreign.converter("cupy"), BF16)
     q, k, v = map(DeviceArray, qkv())
     assert al.attention(q, k, v).made_on is q

@@ -7,13 +7,15 @@ import numpy as np
 
 import attnladder as al
 from attnladder.emulator import RawKernel
-from attnladder.optimized.gpu import emulated, plans
+from attnladder.optimized.gpu import emulated
+from attnladder.optimized.gpu.launch import EMULATED_GPU
 from attnladder.reference.core.formats import BF16, F16, F32, FP8
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS, choose
 
 # The rungs that take every shape, dtype and option. The others have tests of their own.
 GENERAL_RUNGS = [name for name in RUNGS if "mma" not in name and "mfma" not in name]
+MFMA_RUNGS = [name for name in RUNGS if "mfma" in name]
 
 # 1, primes, and one either side of the vector widths and tile sizes.
 QUERIES = [
@@ -145,18 +147,32 @@ def random_case(seed):
 
 
 def emulate_untraced(monkeypatch):
-    kernel = cache(lambda code, size: RawKernel(code, "attention", wave_size=size, trace=False))
-    monkeypatch.setattr(emulated, "_kernel", kernel)
+    def built(kernel):
+        return RawKernel(kernel.source, kernel.name, wave_size=kernel.wave_size, trace=False)
+
+    monkeypatch.setattr(emulated, "_built", cache(built))
+
+
+def operand_dtype(rung):
+    """A dtype that a GPU rung takes for Q, K and V alike."""
+    return RUNGS[rung].fp8 or (F32 if rung == "gpu-simt" else F16)
+
+
+def mfma_plan(rung, problem, size):
+    """With the instruction whose M and N are `size`."""
+    plans = RUNGS[rung].plans(problem, EMULATED_GPU)
+    return next(plan for plan in plans if plan.tiling.block_q == 4 * size)
 
 
 def emulate_and_check(rung, plan, edit, arrays, options):
     """The checked result and its counts. `edit` is a change to the source, (old, new), or None."""
     problem = Problem(*arrays, **options)
     if edit:
-        assert edit[0] in plan.source
-        plan = dataclasses.replace(plan, source=plan.source.replace(*edit))
+        assert edit[0] in plan.kernel.source
+        kernel = dataclasses.replace(plan.kernel, source=plan.kernel.source.replace(*edit))
+        plan = dataclasses.replace(plan, kernel=kernel)
     result, counts = emulated.emulate(problem, plan)
-    precision = plans.precision(rung, problem)
+    precision = RUNGS[rung].precision(problem)
     al.assert_attention_close(result.out, *arrays, lse=result.lse, precision=precision, **options)
     return result, counts
 

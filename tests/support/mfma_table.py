@@ -6,11 +6,9 @@ Usage: PYTHONPATH=tests .venv/bin/python -m support.mfma_table
 from dataclasses import dataclass
 from functools import cache
 
-from attnladder.optimized.gpu import plans
 from attnladder.optimized.gpu.emulated import emulate
-from attnladder.optimized.gpu.sources import MFMA_RUNGS
 from attnladder.reference.problem import Problem
-from support.cases import qkv
+from support.cases import MFMA_RUNGS, mfma_plan, operand_dtype, qkv
 from support.toolchains import CROSS_LANE, HipKernel, compile_hip
 
 SIZES, DIM, BLOCK_KV, WAVES = (16, 32), 64, 64, 4
@@ -54,10 +52,10 @@ def measure(rung, size):
     """One block, with one tile and with two. The difference leaves out the start and the end."""
 
     def run(tiles):
-        problem = Problem(*qkv(1, WAVES * size, tiles * BLOCK_KV, DIM, dtype=MFMA_RUNGS[rung][1]))
-        plan = plans.plan(rung, problem, size)
+        problem = Problem(*qkv(1, WAVES * size, tiles * BLOCK_KV, DIM, dtype=operand_dtype(rung)))
+        plan = mfma_plan(rung, problem, size)
         _, counts = emulate(problem, plan)
-        return plan.source, (
+        return plan.kernel.source, (
             sum(counts.matrix_instructions.values()),
             counts.shuffles,
             counts.shared_bytes_read,

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import attnladder as al
-from attnladder.optimized.gpu.nvidia_plans import MAX_DIM
+from attnladder.optimized.gpu.nvidia.builds import MAX_DIM
 from attnladder.reference.core.formats import float_dtype
 from attnladder.reference.oracle.contract import FEATURES
 from support.cases import assert_rung_is_right, pick, qkv, random_case, restrided

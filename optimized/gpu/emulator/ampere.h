@@ -1,4 +1,4 @@
-// The wrappers of kernels/ampere.cuh, for the host.
+// The wrappers of nvidia/ampere.cuh, for the host.
 
 EMU_INLINE unsigned shared_address(const void* pointer) { return emu_shared_address(pointer); }
 

@@ -1,4 +1,4 @@
-// The wrappers of kernels/hopper.cuh, for the host.
+// The wrappers of nvidia/hopper.cuh, for the host.
 
 inline void fence_async_proxy() { emu_fence_async_proxy(); }
 
@@ -43,8 +43,11 @@ void pin(Words<4> (&)[N]) {}
 
 template <int FORMAT, int N>
 constexpr const char* emu_wgmma_name() {
-  static_assert((FORMAT == F16 || FORMAT == BF16 || FORMAT == E4M3FN) && (N == 32 || N == 64));
-  return N == 32 ? EMU_INSTRUCTION("WGMMA_F32_64x64") : EMU_INSTRUCTION("WGMMA_F32_64x128");
+  static_assert(FORMAT == F16 || FORMAT == BF16 || FORMAT == E4M3FN);
+  static_assert(N == 32 || N == 64 || N == (FORMAT == E4M3FN ? 112 : 88));
+  if (N == 32) return EMU_INSTRUCTION("WGMMA_F32_64x64");
+  if (N == 64) return EMU_INSTRUCTION("WGMMA_F32_64x128");
+  return N == 88 ? EMU_INSTRUCTION("WGMMA_F32_64x176") : EMU_INSTRUCTION("WGMMA_F32_64x224");
 }
 template <int FORMAT, int N>
 EMU_INLINE void wgmma(unsigned long long a, unsigned long long b, float (&acc)[N], bool adds, EmuLine line = {}) {

@@ -1,4 +1,4 @@
-// CUDA's and HIP's built-ins for the host compiler, then the wrappers of kernels/device.cuh.
+// CUDA's and HIP's built-ins for the host compiler, then the wrappers of common/device.cuh.
 #include <assert.h>
 #include <math.h>
 #include <stdio.h>

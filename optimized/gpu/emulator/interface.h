@@ -28,7 +28,7 @@ uint64_t emu_shuffle(uint64_t lanes, uint64_t value, int source, EmuLine);
 uint64_t emu_ballot(uint64_t lanes, bool vote, EmuLine);
 void emu_matrix(const char* instruction, int lanes, const void* a, const void* b, float* acc, EmuLine);
 
-// NVIDIA's. kernels/ampere.cuh and kernels/hopper.cuh say what each means.
+// NVIDIA's. nvidia/ampere.cuh and nvidia/hopper.cuh say what each means.
 unsigned emu_shared_address(const void* pointer);
 void emu_load_matrices(const void* row, bool transposed, void* registers, EmuLine);
 void emu_copy_async(void* to, const void* from, int bytes);

@@ -62,7 +62,7 @@ void sum_narrowly(const float* a, const float* b, const int* b_exponents, int n,
 template <int WIDTH>
 void multiply_by(const Instruction& instruction, const float* a, const float* b, float* d) {
   const int m = instruction.m, n = instruction.n, k = instruction.k, terms = instruction.narrow_terms;
-  int b_exponents[32 * 128];
+  int b_exponents[32 * 256];
   if (terms) std::transform(b, b + k * n, b_exponents, e4m3_exponent);
   for (int row = 0; row < m; row++) {
     for (int column = 0; column < n; column += WIDTH) {

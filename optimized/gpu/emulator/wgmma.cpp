@@ -19,7 +19,7 @@ struct Issue {  // one thread's operands
 struct Accumulator {  // in flight. Products that follow each other on it need no wait in between.
   int per_thread;
   float* registers[WARPGROUP];
-  float values[64 * 128];
+  float values[64 * 256];
 };
 
 struct Product {
@@ -124,7 +124,7 @@ void issue_product(int first, uint64_t) {
 
 void compute(const Product& product) {
   const Instruction& instruction = *product.instruction;
-  float a[64 * 32], b[32 * 128];
+  float a[64 * 32], b[32 * 256];
   const int per_thread = instruction.m * instruction.k / WARPGROUP;
   for (int lane = 0; lane < WARPGROUP && product.issue.a_registers; lane++) {
     gather(instruction, instruction.a + lane * per_thread, per_thread, product.a_registers[lane], a);

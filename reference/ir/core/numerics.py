@@ -12,13 +12,9 @@ import numpy as np
 
 from attnladder.reference.core.formats import Array, DType
 from attnladder.reference.core.memory import require_memory
+from attnladder.reference.core.views import stored as stored
 
 LIVE_COPIES = 4  # an op's operands and temporaries are in memory beside its result
-
-
-def stored(array: Array) -> Array:
-    """`array` with each broadcast axis cut to length 1."""
-    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
 def strided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:

@@ -1,13 +1,15 @@
 """The NVIDIA rungs beside PyTorch's FlashAttention-2 and cuDNN back ends, on one GPU.
 
-`python -m attnladder.bench.gpu RUNG...` prints the results as JSON.
+`python -m attnladder.bench.gpu [--sweep] RUNG...` prints the results as JSON. A sweep times each of
+a rung's plans, and not only the one that it prefers.
 """
 
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,9 +19,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnladder as al
+from attnladder import on_device
 from attnladder.bench.timing import back_and_forth, paired_ratio
-from attnladder.optimized.gpu import device, nvidia_plans
-from attnladder.optimized.gpu.plans import SIMT
+from attnladder.optimized.gpu.plans import GPU_RUNGS
+from attnladder.optimized.gpu.runtime import device
+from attnladder.optimized.gpu.runtime.memory import TorchMemory
+from attnladder.optimized.gpu.runtime.prepared import PreparedCall
+from attnladder.reference.problem import Problem
 
 ROUNDS, CALLS_A_TURN = 7, 8
 CHECKED_ROWS = 8  # the last of the last head
@@ -28,6 +34,7 @@ PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTIO
 FP8 = torch.float8_e4m3fn
 
 Call = Callable[[], Any]
+Contenders = dict[str, tuple[Call, list[Any]]]  # each with the Q, K and V that it is checked on
 
 
 @dataclass(frozen=True)
@@ -56,85 +63,99 @@ class Case:
 PREFILL = {
     **{
         f"{keys}{' causal' * causal}": Case(16384 // keys, 16, 16, keys, keys, 128, causal)
-        for keys in (4096, 16384)
+        for keys in (1024, 4096, 8192, 16384)
         for causal in (False, True)
     },
     "4096, bf16": Case(4, 16, 16, 4096, 4096, 128, dtype=torch.bfloat16),
     "4096, d=64": Case(4, 32, 32, 4096, 4096, 64),
     "4096, d=64, one head": Case(1, 1, 1, 4096, 4096, 64),
 }
-DECODE = Case(8, 32, 8, 1, 32768, 128)
+DECODE = {"decode": Case(8, 32, 8, 1, 32768, 128), "short decode": Case(1, 32, 8, 1, 2048, 128)}
 
 
-def prefill(case: Case, rungs: Sequence[str]) -> dict[str, Any]:
+def prefill(case: Case, rungs: Sequence[str], *, sweep: bool = False) -> dict[str, Any]:
     wide = case.arrays()
     narrow = [array.to(FP8) for array in wide]
-    calls = _peers(wide, case.causal)
+    contenders = _peers(wide, case.causal)
     for rung in rungs:
-        if not device.what_is_missing(rung) and (rung != SIMT or case is PREFILL["4096"]):
-            arrays = narrow if rung.endswith("fp8") else wide
-            calls[rung] = partial(al.attention, *arrays, causal=case.causal, rung=rung)
-    calls, wrong = _validated(calls, lambda name: narrow if name.endswith("fp8") else wide, case)
+        arrays = wide if GPU_RUNGS[rung].fp8 is None else narrow
+        if sweep:
+            contenders |= _every_plan(rung, arrays, case.causal)
+        elif rung != "gpu-simt" or case is PREFILL["4096"]:  # it is too slow for more
+            contenders[rung] = partial(al.attention, *arrays, causal=case.causal, rung=rung), arrays
+    calls, wrong = _validated(contenders, case)
     seconds = alternate(calls)
     results = {}
     for name, own in seconds.items():
         results[name] = {"TFLOP/s": case.flops / statistics.median(own) / 1e12}
-        for other in *PEERS, name.removesuffix("-fp8"):
-            if other in seconds and other != name:
-                results[name][f"x {other}"] = paired_ratio(seconds[other], own)
+        results[name] |= _ratios(name, (*PEERS, name.removesuffix("-fp8")), seconds)
+        results[name] |= {} if sweep else _times(calls[name], own)
     return results | wrong
 
 
 def decode(case: Case) -> dict[str, Any]:
     q, k, v = wide = case.arrays()
     narrow = [q, k.to(FP8), v.to(FP8)]
-    calls = _peers(wide, False)
-    calls["cuda-mma"] = partial(al.attention, *wide, rung="cuda-mma")
-    calls["cuda-mma, e4m3fn cache"] = partial(al.attention, *narrow, rung="cuda-mma")
-    calls["cuda-mma, pages of 16"] = _paged(case, wide, 16)
-    calls, wrong = _validated(calls, lambda name: narrow if "e4m3" in name else wide, case)
+    contenders = _peers(wide, False)
+    contenders["cuda-mma"] = partial(al.attention, *wide), wide
+    contenders["cuda-mma, e4m3fn cache"] = partial(al.attention, *narrow), narrow
+    contenders["cuda-mma, pages of 16"] = _paged(case, wide, 16), wide
+    calls, wrong = _validated(contenders, case)
     source, target = torch.randn(2, COPY_BYTES // 4, device="cuda")
     seconds = alternate(calls | {"copy": partial(target.copy_, source)})
 
-    results = {}
-    for name, own in seconds.items():
-        moved = 2 * (
-            COPY_BYTES if name == "copy" else (narrow if "e4m3" in name else wide)[1].nbytes
-        )
+    results = {"copy": {"GB/s": 2 * COPY_BYTES / statistics.median(seconds["copy"]) / 1e9}}
+    for name, call in calls.items():
+        cache_bytes = 2 * contenders[name][1][1].nbytes
         results[name] = {
-            "GB/s": moved / statistics.median(own) / 1e9,
-            "x copy": paired_ratio(seconds["copy"], own) * moved / (2 * COPY_BYTES),
-            "host us": _host_seconds(calls[name]) * 1e6 if name in calls else None,
+            "GB/s": cache_bytes / statistics.median(seconds[name]) / 1e9,
+            "x copy": paired_ratio(seconds["copy"], seconds[name]) * cache_bytes / (2 * COPY_BYTES),
+            **_ratios(name, PEERS, seconds),
+            **_times(call, seconds[name]),
         }
     return results | wrong
 
 
 def _paged(case: Case, arrays: list[Any], page_size: int) -> Call:
-    """The same cache, with its pages shuffled."""
+    """The same cache with its pages shuffled, and its table and lengths on the device."""
     q, *caches = arrays
-    table = torch.randperm(case.batch * case.keys // page_size)
+    table = torch.randperm(case.batch * case.keys // page_size, device="cuda")
     pages = (cache.unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1) for cache in caches)
     pools = [each[table.argsort()].contiguous() for each in pages]
-    options = {"page_table": table.reshape(case.batch, -1).numpy(), "kv_len": case.keys}
-    return partial(al.attention, q, *pools, **options, rung="cuda-mma")
+    kv_len = torch.full((case.batch,), case.keys, device="cuda")
+    return partial(al.attention, q, *pools, page_table=table.view(case.batch, -1), kv_len=kv_len)
 
 
-def _peers(arrays: list[Any], causal: bool) -> dict[str, Call]:
+def _peers(arrays: list[Any], causal: bool) -> Contenders:
     def call(backend: Any) -> Any:
         with sdpa_kernel(backend):
             grouped = arrays[0].shape[1] != arrays[1].shape[1]
             return scaled_dot_product_attention(*arrays, is_causal=causal, enable_gqa=grouped)
 
-    return {name: partial(call, backend) for name, backend in PEERS.items()}
+    return {name: (partial(call, backend), arrays) for name, backend in PEERS.items()}
 
 
-def _validated(
-    calls: Mapping[str, Call], arrays_of: Callable[[str], list[Any]], case: Case
-) -> tuple[dict[str, Call], dict[str, Any]]:
+def _every_plan(rung: str, arrays: list[Any], causal: bool) -> Contenders:
+    found = dict(zip("qkv", map(on_device.located, arrays), strict=True))
+    addresses = {name: address for name, (address, _) in found.items()}
+    layouts = {name: layout for name, (_, layout) in found.items()}
+    problem = Problem(*(on_device.stand_in(*each) for each in layouts.items()), causal=causal)
+    plans, memory = list(GPU_RUNGS[rung].plans(problem, device.current())), TorchMemory(0)
+    with ThreadPoolExecutor() as pool:  # each compiles a kernel
+        prepared = pool.map(lambda plan: PreparedCall(plan, problem, layouts, memory, []), plans)
+
+    def run(call: PreparedCall) -> Any:
+        return call(dict(addresses))[0]
+
+    pairs = zip(plans, prepared, strict=True)
+    return {f"{rung}, {plan.label}": (partial(run, call), arrays) for plan, call in pairs}
+
+
+def _validated(contenders: Contenders, case: Case) -> tuple[dict[str, Call], dict[str, Any]]:
     """Those whose sampled rows are within the bound, and what is wrong with the others."""
     right, wrong = {}, {}
-    for name, call in calls.items():
-        q, k, v = (array[-1:, -1:] for array in arrays_of(name))
+    for name, (call, arrays) in contenders.items():
+        q, k, v = (array[-1:, -1:] for array in arrays)
         options: dict[str, Any] = {"causal": case.causal, "past_len": "end"}
         options["precision"] = "nvidia-fp8" if q.dtype == FP8 else None
         try:
@@ -164,25 +185,48 @@ def alternate(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, list
     return seconds
 
 
-def _host_seconds(call: Call, calls: int = 50) -> float:
-    """What Python spends on a call, without waiting for the device."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
+def _ratios(name: str, others: Iterable[str], seconds: dict[str, list[float]]) -> dict[str, float]:
+    """How many times as fast as each of the others it is."""
+    timed = (other for other in others if other in seconds and other != name)
+    return {f"x {other}": paired_ratio(seconds[other], seconds[name]) for other in timed}
+
+
+def _times(call: Call, kernel_seconds: Sequence[float]) -> dict[str, float]:
+    """Of one call on an idle device: its kernels, the host's share, and the whole of it."""
+    host, whole = [], []
+    for _ in range(2 * CALLS_A_TURN):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
         call()
-    return (time.perf_counter() - start) / calls
+        host.append(time.perf_counter() - start)
+        torch.cuda.synchronize()
+        whole.append(time.perf_counter() - start)
+    times = {"kernel us": kernel_seconds, "host us": host, "whole call us": whole}
+    return {name: 1e6 * statistics.median(seconds) for name, seconds in times.items()}
 
 
-def main(rungs: Sequence[str]) -> int:
+def measure(rungs: Iterable[str], *, sweep: bool = False) -> dict[str, Any]:
+    """Every case, on those of the rungs that this GPU can run."""
     torch.manual_seed(0)
-    cases = {name: prefill(case, rungs) for name, case in PREFILL.items()}
-    if nvidia_plans.MMA in rungs and not device.what_is_missing(nvidia_plans.MMA):
-        cases["decode"] = decode(DECODE)
+    able = [rung for rung in rungs if not GPU_RUNGS[rung].why_not_on_device()]
+    if sweep:
+        able = [rung for rung in able if rung != "gpu-simt"]  # it has one plan
+    cases = {name: prefill(case, able, sweep=sweep) for name, case in PREFILL.items()}
+    if "cuda-mma" in able and not sweep:
+        cases |= {name: decode(case) for name, case in DECODE.items()}
     versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
-    print(json.dumps({"gpu": device.name(), **versions, "cases": cases}, indent=2))
-    results = (each for case in cases.values() for each in case.items())
-    return any("wrong" in result and name not in PEERS for name, result in results)
+    return {"gpu": device.current().name, **versions, "cases": cases}
+
+
+def any_is_wrong(results: Mapping[str, Any]) -> bool:
+    """Whether one of our own contenders left its bound."""
+    every = (each for case in results["cases"].values() for each in case.items())
+    return any("wrong" in result and name not in PEERS for name, result in every)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(sys.argv[1:]))
+    measured = measure(
+        (word for word in sys.argv[1:] if word != "--sweep"), sweep="--sweep" in sys.argv
+    )
+    print(json.dumps(measured, indent=2))
+    raise SystemExit(any_is_wrong(measured))

@@ -16,7 +16,7 @@ from attnladder.cli.opt import opt
 from attnladder.cli.run import run
 from attnladder.cli.rungs import rungs
 from attnladder.emulator import KernelFault
-from attnladder.optimized.gpu.device import DeviceCheckError
+from attnladder.optimized.gpu.rung import DeviceCheckError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (climb, run, opt, check, bench, rungs, layout, course, grade):

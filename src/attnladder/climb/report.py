@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from attnladder.optimized.gpu.dispatch import EMULATOR
+from attnladder.optimized.gpu.launch import EMULATED_GPU
 from attnladder.reference.ir.errors import Location
 from attnladder.reference.oracle.compare import Comparison
 from attnladder.reference.problem import Problem
@@ -35,7 +35,7 @@ class Row:
 
     @property
     def emulated(self) -> bool:
-        return self.where == EMULATOR
+        return self.where == EMULATED_GPU.name
 
     @property
     def verdict(self) -> str:

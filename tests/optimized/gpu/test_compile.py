@@ -2,10 +2,14 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
-from attnladder.optimized.gpu.sources import MFMA_RUNGS, mfma_source, simt_source
-from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32
+from attnladder.optimized.gpu import sources
+from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32, F64
+from attnladder.reference.problem import Problem
+from support import ROOT
+from support.cases import MFMA_RUNGS, mfma_plan, operand_dtype, qkv
 from support.toolchains import CROSS_LANE, compile_cuda, compile_hip
 
 pytestmark = pytest.mark.slow
@@ -13,11 +17,15 @@ every_rung = pytest.mark.parametrize("rung", MFMA_RUNGS)
 both_sizes = pytest.mark.parametrize("size", [16, 32])
 both_dims = pytest.mark.parametrize("dim", [64, 128])
 
+SIMT = sources.text("simt/simt.cu")
+KERNEL_FILES = sorted(
+    path for suffix in ("cu", "hip") for path in (ROOT / "optimized/gpu").rglob(f"*.{suffix}")
+)
 CACHES = [{"k": dtype, "v": dtype} for dtype in (E4M3FN, E4M3FNUZ, E5M2)] + [{"k": E4M3FN}]
 # Each format once as the output and once as the bias.
 OUT_AND_BIAS = [
     {"out": out, "bias": bias}
-    for out, bias in itertools.pairwise((F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, F32))
+    for out, bias in itertools.pairwise((F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, F64))
 ]
 # Its array is indexed by a variable, so it cannot stay in registers.
 SPILLING = """
@@ -29,8 +37,11 @@ extern "C" __global__ void attention(int* data) {
 """
 
 
-def compile_cleanly(rung, size, dim, **formats):
-    kernel = compile_hip(mfma_source(rung, size=size, dim=dim, **formats))
+def compile_cleanly(rung, size, dim, k=None, v=None, out=F16, bias=F32):
+    q = qkv(dim=dim, dtype=operand_dtype(rung))[0]
+    caches = (q.astype(dtype or q.dtype) for dtype in (k, v))
+    problem = Problem(q, *caches, out_dtype=out, bias=np.zeros(1, bias))
+    kernel = compile_hip(mfma_plan(rung, problem, size).kernel.source)
     assert (kernel.warnings, kernel.spills) == ("", {})
     k, types = (256 // size, "f16") if rung == "hip-mfma" else (512 // size, "fp8_fp8")
     # Two products of `size` queries, 64 keys and `dim`, and no other MFMA.
@@ -77,16 +88,32 @@ def test_the_virtual_rung_crosses_lanes_only_as_f16_does(size, dim):
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx90a", "gfx1100"])
 def test_simt_on_amd(arch):
-    kernel = compile_hip(simt_source(), arch)
+    kernel = compile_hip(SIMT, arch)
     assert (kernel.warnings, kernel.spills) == ("", {})
     assert not kernel.count("v_mfma")
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_simt_on_nvidia(arch):
-    kernel = compile_cuda(simt_source(), arch)
+    kernel = compile_cuda(SIMT, arch)
     assert "warning" not in kernel.log
     assert kernel.spills == {}
+
+
+@pytest.mark.parametrize("path", KERNEL_FILES, ids=lambda path: path.name)
+def test_each_file_compiles_alone(path):
+    """The compiler follows the includes itself, and is given no setting."""
+    source = f'#include "{path}"'
+    if path.suffix == ".cu":
+        assert "Compiling entry function" in compile_cuda(source, "sm_90a").log
+    if "nvidia" not in path.parts:
+        assert compile_hip(source).count("s_endpgm")
+
+
+def test_the_kernels_that_make_tables_keep_their_arguments_out_of_scratch_memory():
+    source = sources.text("runtime/tables.cu")
+    assert compile_cuda(source, "sm_75").log.count(" 0 bytes stack frame") == 2
+    assert compile_hip(source).count("scratch_") == 0
 
 
 def test_scratch_memory_is_noticed():
@@ -95,6 +122,6 @@ def test_scratch_memory_is_noticed():
 
 
 def test_an_error_names_the_kernels_own_file():
-    broken = simt_source().replace("fast_exp(row_max", "no_such_function(row_max")
+    broken = SIMT.replace("fast_exp(row_max", "no_such_function(row_max")
     with pytest.raises(AssertionError, match=r"simt\.cu:\d+.*no_such_function"):
         compile_hip(broken)

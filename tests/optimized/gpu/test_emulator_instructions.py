@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from attnladder.optimized.gpu import instructions
+from attnladder.optimized.gpu import sources
+from attnladder.optimized.gpu.nvidia import comparison
 from attnladder.reference.core.formats import E4M3FN, F32
 from attnladder.reference.lanes.instructions import INSTRUCTIONS
 from support.toolchains import compile_cuda
@@ -17,7 +18,7 @@ FP8 = "MMA_F32_16x8x32_F8E4M3FN", "WGMMA_F32_64x64x32_F8E4M3FN"
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     path = tmp_path_factory.mktemp("instructions") / "results.npz"
-    return instructions.compare(instructions.emulated(90), path), np.load(path)
+    return comparison.compare(comparison.emulated(90), path), np.load(path)
 
 
 def test_every_instruction_equals_numpy(compared):
@@ -31,7 +32,7 @@ def test_a_device_that_differs_is_reported():
     def download(array):  # as if the first lane's first register were the last
         return np.roll(array, -4)
 
-    records = instructions.compare(replace(instructions.emulated(90), download=download))
+    records = comparison.compare(replace(comparison.emulated(90), download=download))
     assert not any(record["equal"] for record in records)
     for record in records[-3:]:
         assert record["bit_equal"] < 0.5 < record["largest_difference"]
@@ -70,11 +71,11 @@ def test_a_long_fp8_sum_stalls_and_a_nan_is_kept(name):
     a, b = np.ones((16, m, k), E4M3FN), np.ones((16, k, n), E4M3FN)
     c = np.zeros((16, m, n), F32)
     c[1], c[2], c[3], a[5, 0, 0] = 2**13, 2**14, -np.inf, np.nan
-    got = instructions.multiply(instructions.emulated(90), instruction, a, b, c)
+    got = comparison.multiply(comparison.emulated(90), instruction, a, b, c)
     np.testing.assert_array_equal(got[:6, 0, 0], [32, 2**13 + 32, 2**14, -np.inf, 32, np.nan])
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_it_compiles_for_a_device(arch):
-    log = compile_cuda(instructions.source(has_warpgroups=arch == "sm_90a"), arch).log
+    log = compile_cuda(sources.text("nvidia/instructions.cu"), arch).log
     assert ("'warpgroup'" in log, "'warp'" in log) == (arch == "sm_90a", True)

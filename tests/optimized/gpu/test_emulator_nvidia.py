@@ -114,7 +114,7 @@ WGMMA = INSTRUCTIONS["WGMMA_F32_64x64x16_F16"]
 
 @cache
 def kernel(code, trace):
-    header = sources.joined({bug: BUGS.index(bug) for bug in BUGS}, "ampere.cuh", "hopper.cuh")
+    header = sources.text("nvidia/hopper.cuh", {bug: BUGS.index(bug) for bug in BUGS})
     return RawKernel(f'{header}#line 1 "planted.cu"\n{code}', "f", trace=trace)
 
 

@@ -8,24 +8,26 @@ import pytest
 from attnladder.emulator import KernelFault
 from attnladder.optimized.gpu import plans
 from attnladder.optimized.gpu.emulated import emulate
-from attnladder.optimized.gpu.sources import MFMA_RUNGS
 from attnladder.reference.core.formats import BF16, F16, F32, FORMATS, FP8
 from attnladder.reference.problem import Problem
-from support.cases import emulate_and_check, qkv, restrided
+from attnladder.rungs import RUNGS
+from support.cases import MFMA_RUNGS, emulate_and_check, mfma_plan, operand_dtype, qkv, restrided
 
+SIMT = "gpu-simt"
 every_mfma = pytest.mark.parametrize("rung", MFMA_RUNGS)
 both_sizes = pytest.mark.parametrize("size", [16, 32])
 
 
 def operands(rung, *shape, **details):
-    return qkv(*shape, dtype=MFMA_RUNGS[rung][1] if rung in MFMA_RUNGS else F32, **details)
+    return qkv(*shape, dtype=operand_dtype(rung), **details)
 
 
 def run(rung, arrays, size=None, edit=None, **options):
     """The checked result and its counts. `edit` is a change to the source: (old, new)."""
     problem = Problem(*arrays, **options)
-    assert plans.refusal(rung, problem) is None
-    return emulate_and_check(rung, plans.plan(rung, problem, size), edit, arrays, options)
+    assert RUNGS[rung].refusal(problem) is None
+    plan = mfma_plan(rung, problem, size) if size and rung != SIMT else plans.plan(rung, problem)
+    return emulate_and_check(rung, plan, edit, arrays, options)
 
 
 @every_mfma
@@ -38,6 +40,7 @@ def test_options_lengths_and_strides(rung, size, dim):
         for options in (
             {"causal": True, "past_len": [-3, keys - queries], "k_descale": [[0.5], [2]]},
             {"window": (70, 3), "past_len": 40, "kv_len": [keys, keys // 2], "v_descale": 3},
+            {"sinks": [1.5, -np.inf], "kv_len": [keys, 0]},
             {"mask": rng.random((queries, keys)) < 0.3, "bias": rng.standard_normal((2, 1, keys))},
         ):
             run(rung, [restrided(rng, array) for array in arrays], size, **options)
@@ -85,7 +88,7 @@ def test_the_virtual_instruction_keeps_p_in_its_lane(size):
     np.testing.assert_allclose(virtual.out, native.out, rtol=2**-10, atol=1e-6)
 
 
-@pytest.mark.parametrize("rung", [plans.SIMT, *MFMA_RUNGS])
+@pytest.mark.parametrize("rung", [SIMT, *MFMA_RUNGS])
 def test_masked_tiles_are_skipped(rung):
     arrays = operands(rung, 1, 32, 1024, 64)
     _, whole = run(rung, arrays)
@@ -96,11 +99,13 @@ def test_masked_tiles_are_skipped(rung):
 
 def test_simt_on_waves_of_64_and_with_large_heads():
     arrays = (*qkv(1, 33, 70, 200)[:2], qkv(1, 1, 70, 131)[2])
-    narrow, _ = run(plans.SIMT, arrays)
+    narrow, _ = run(SIMT, arrays)
     problem = Problem(*arrays)
-    wide, _ = emulate(problem, dataclasses.replace(plans.plan(plans.SIMT, problem), wave_size=64))
+    plan = plans.plan(SIMT, problem)
+    kernel = dataclasses.replace(plan.kernel, wave_size=64)
+    wide, _ = emulate(problem, dataclasses.replace(plan, kernel=kernel))
     np.testing.assert_array_equal(wide.out, narrow.out)
-    assert run(plans.SIMT, qkv(1, 64, 64, 128))[1].bank_conflicts == 0
+    assert run(SIMT, qkv(1, 64, 64, 128))[1].bank_conflicts == 0
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in FORMATS if dtype.itemsize <= 2], ids=str)
@@ -112,7 +117,7 @@ def test_outputs_round_as_numpy_does(dtype):
         values = np.concatenate([low, ties, np.nextafter(ties, 0), 1.2 * low]).reshape(1, 1, 1, -1)
         expected = values.astype(dtype).astype(F32)
     problem = Problem(*[np.zeros((1, 1, 1, 1), F32)] * 2, values, out_dtype=dtype)
-    result, _ = emulate(problem, plans.plan(plans.SIMT, problem))
+    result, _ = emulate(problem, plans.plan(SIMT, problem))
     np.testing.assert_array_equal(result.out.astype(F32), expected)
 
 
@@ -131,13 +136,13 @@ def test_outputs_round_as_numpy_does(dtype):
             "diverg",
         ),
         (
-            plans.SIMT,
+            SIMT,
             ("__syncthreads();  // everyone is done with V", "//"),
             KernelFault,
             "missing",
         ),
         (
-            plans.SIMT,
+            SIMT,
             ("__syncthreads();  // everyone is done with K", "//"),
             KernelFault,
             "missing",

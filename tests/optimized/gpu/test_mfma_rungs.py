@@ -10,7 +10,8 @@ from attnladder.optimized.gpu import plans
 from attnladder.optimized.gpu.emulated import emulate
 from attnladder.reference.core.formats import E4M3FNUZ, F16
 from attnladder.reference.problem import Problem
-from support.cases import qkv
+from attnladder.rungs import RUNGS
+from support.cases import MFMA_RUNGS, qkv
 
 FEATURES = "causal window batch_past_len gqa v_heads kv_len mask bias scale descale lse".split()  # noqa: SIM905
 SMALL, LARGE = "MFMA_F32_16x16x32_F8E4M3FNUZ", "MFMA_F32_32x32x16_F8E4M3FNUZ"
@@ -44,9 +45,7 @@ def test_strict_check(rung, dtype, kv_dtype, block_q):
 @pytest.mark.parametrize("native", [SMALL, LARGE])
 def test_config_chooses_the_instruction(native):
     problem = Problem(*qkv(dim=64, dtype=E4M3FNUZ), config=config(native, f"V{native}"))
-    assert [rung for rung in plans.MFMA_RUNGS if not plans.refusal(rung, problem)] == [
-        "hip-vmfma-fp8"
-    ]
+    assert [rung for rung in MFMA_RUNGS if not RUNGS[rung].refusal(problem)] == ["hip-vmfma-fp8"]
     _, counts = emulate(problem, plans.plan("hip-vmfma-fp8", problem))
     assert list(counts.matrix_instructions) == [native]
 
@@ -70,8 +69,8 @@ def test_tile_sizes_reach_online():
         ("hip-mfma", {"dtype": F16}, {"softcap": 3}, "no softcap"),
         ("hip-mfma-fp8", {"dtype": F16}, {}, "takes Q in e4m3fnuz.*hip-mfma, cuda"),
         ("hip-vmfma-fp8", {}, {"config": config(SMALL, SMALL)}, "These can: hip-mfma-fp8$"),
-        ("hip-vmfma-fp8", {}, {"config": config(SMALL, f"V{LARGE}")}, "its config is.*none"),
-        ("hip-vmfma-fp8", {}, {"config": config(block_kv=32)}, "block_kv is 64"),
+        ("hip-vmfma-fp8", {}, {"config": config(SMALL, f"V{LARGE}")}, "its config here is.*none"),
+        ("hip-vmfma-fp8", {}, {"config": config(block_kv=32)}, "and block_kv 64"),
         ("cpu", {}, {"config": config(block_kv=32)}, "no settings"),
         ("auto", {}, {"config": config(SMALL)}, "These can: hip-mfma-fp8, hip-vmfma-fp8"),
     ],

@@ -7,24 +7,32 @@ import pytest
 
 import attnladder as al
 from attnladder.emulator import KernelFault
-from attnladder.optimized.gpu import nvidia_plans, plans
-from attnladder.optimized.gpu.nvidia_plans import MMA, MMA_FP8, OPERANDS, WGMMA, WGMMA_FP8
+from attnladder.optimized.gpu import plans
+from attnladder.optimized.gpu.launch import EMULATED_GPU
+from attnladder.optimized.gpu.nvidia.wgmma import rungs as wgmma
 from attnladder.reference.core.formats import BF16, E4M3FN, E5M2, F16, F32
 from attnladder.reference.problem import Problem
 from support import nvidia
-from support.cases import assert_rung_is_right, emulate_and_check, emulate_untraced, qkv
+from support.cases import (
+    assert_rung_is_right,
+    emulate_and_check,
+    emulate_untraced,
+    operand_dtype,
+    qkv,
+)
 
-every_rung = pytest.mark.parametrize("rung", OPERANDS)
+MMA, MMA_FP8, WGMMA, WGMMA_FP8 = "cuda-mma", "cuda-mma-fp8", "cuda-wgmma", "cuda-wgmma-fp8"
+every_rung = pytest.mark.parametrize("rung", [MMA, MMA_FP8, WGMMA, WGMMA_FP8])
 
 
 def operands(rung, *shape, **details):
-    return qkv(*shape, dtype=OPERANDS[rung][0], **details)
+    return qkv(*shape, dtype=operand_dtype(rung), **details)
 
 
 def run(rung, arrays, edit=None, tiles=None, **options):
     """The counts of a run whose result is right. `edit` is a change to the source: (old, new)."""
     problem = Problem(*arrays, **options)
-    plan = nvidia_plans.plan(rung, problem, plans.EMULATED_MULTIPROCESSORS, tiles)
+    plan = wgmma.plan_with(tiles, problem, EMULATED_GPU) if tiles else plans.plan(rung, problem)
     return emulate_and_check(rung, plan, edit, arrays, options)[1]
 
 
@@ -45,7 +53,27 @@ def test_random_cases(rung):
 
 @every_rung
 def test_small_cases(rung):
-    nvidia.assert_small_cases_are_right(rung, OPERANDS[rung][0])
+    nvidia.assert_small_cases_are_right(rung, operand_dtype(rung))
+
+
+@every_rung
+@pytest.mark.parametrize("dim", [pytest.param(64, marks=pytest.mark.slow), 128])
+def test_every_plan_is_right(rung, dim):
+    arrays = operands(rung, 1, 150, 600, dim, batch=2)
+    options = {"causal": True, "past_len": "end", "kv_len": [600, 333]}
+    for plan in plans.GPU_RUNGS[rung].plans(Problem(*arrays, **options), EMULATED_GPU):
+        emulate_and_check(rung, plan, None, arrays, options)
+
+
+@pytest.mark.parametrize(
+    ("rung", "block_q", "block_kv"),
+    [(MMA, 64, 64), (MMA, 128, 64), (WGMMA, 128, 128), (WGMMA, 128, 176)],
+)
+def test_config_chooses_among_the_plans(rung, block_q, block_kv):
+    config = al.Config(qk=al.Product(block_q=block_q, block_kv=block_kv))
+    problem = Problem(*operands(rung, 1, 300, 4096, 128), config=config)
+    assert plans.GPU_RUNGS[rung].refusal(problem) is None
+    assert plans.plan(rung, problem).tiling[2:] == (block_q, block_kv)
 
 
 @every_rung
@@ -102,7 +130,7 @@ def test_scales_that_cannot_be_folded_into_the_exponent(rung, scale):
 @pytest.mark.parametrize("rung", [WGMMA, WGMMA_FP8])
 @pytest.mark.parametrize(("consumers", "stages"), [(2, 2), (3, 4)])
 def test_the_rings_have_any_number_of_stages(rung, consumers, stages):
-    tiles = nvidia_plans.WgmmaTiles(consumers, stages, producer_registers=32)
+    tiles = wgmma.Tiles(128, stages, consumers, producer_registers=32)
     arrays = operands(rung, 2, 400, 700, 64, batch=3)
     run(rung, arrays, tiles=tiles, causal=True, past_len=[300, -250, 0], kv_len=[700, 700, 0])
 
@@ -130,7 +158,7 @@ def test_a_long_row_needs_its_fp8_sums_promoted():
         (MMA, ("wait_copies<STAGES - 2>();", ""), KernelFault),
         (MMA, ("__syncthreads();  // this tile", "//"), KernelFault),
         (MMA_FP8, ("run[1], run[4]", "run[4], run[1]"), AssertionError),
-        (WGMMA, ("wgmma_wait<RUNS_AHEAD>();", ""), (KernelFault, AssertionError)),
+        (WGMMA, ("wgmma_wait<1>();", ""), (KernelFault, AssertionError)),
         (
             WGMMA,
             ("    wait_copies<0>();\n    fence_async_proxy();", "wait_copies<0>();"),
@@ -140,7 +168,7 @@ def test_a_long_row_needs_its_fp8_sums_promoted():
         (WGMMA, ("<= used_keys", "> 0"), AssertionError),
         (
             WGMMA_FP8,
-            ("  fence_async_proxy();\n  barrier_arrive(sh", "barrier_arrive(sh"),
+            ("  fence_async_proxy();\n  shared.v.publish", "shared.v.publish"),
             KernelFault,
         ),
     ],

@@ -1,19 +1,21 @@
 """The CUDA rungs on a real GPU. `make gpu-check` runs each of these in a process of its own."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
 import attnladder as al
-from attnladder.optimized.gpu import device
-from attnladder.optimized.gpu.plans import SIMT
+from attnladder.optimized.gpu.plans import GPU_RUNGS
+from attnladder.optimized.gpu.runtime import device
 from attnladder.reference.oracle.contract import FEATURES
 from support import nvidia
 from support.cases import assert_rung_is_right, random_case
 
-if reason := device.what_is_missing(SIMT):
+if reason := device.why_none():
     pytest.skip(reason, allow_module_level=True)
 
+SIMT = "gpu-simt"
 ONE_DTYPE = {SIMT: "f32"} | {rung: dtype for rung, dtype, _ in nvidia.DTYPES[::-1]}
 TORCH_DTYPES = {"f32": "float32", "f16": "float16", "e4m3fn": "float8_e4m3fn"}
 every_rung = pytest.mark.parametrize("rung", ONE_DTYPE)
@@ -22,7 +24,7 @@ every_rung = pytest.mark.parametrize("rung", ONE_DTYPE)
 @pytest.fixture(autouse=True)
 def _needs_its_gpu(request):
     rung = getattr(request.node, "callspec", None) and request.node.callspec.params.get("rung")
-    if rung and (reason := device.what_is_missing(rung)):
+    if rung and (reason := GPU_RUNGS[rung].why_not_on_device()):
         pytest.skip(reason)
 
 
@@ -103,4 +105,63 @@ def test_a_side_stream_of_pytorch_is_waited_for(torch):
         for _ in range(50):
             torch.zeros(1 << 28, device="cuda")
         out = al.attention(late.copy_(q), k, v).cpu()
+    assert_close(out, q, k, v)
+
+
+@every_rung
+def test_long_rows_of_one_sign_do_not_drift(rung, torch):
+    """Tensor cores cut their sums towards zero, so such errors add up instead of cancelling."""
+    for keys in 1 << 15, 1 << 18, 1 << 20:
+        q, k, v = tensors(torch, rung, (1, 1, 32, 128), *[(1, 1, keys, 128)] * 2)
+        q, v = (0.1 * q.float()).to(q.dtype), (1 + v.float().abs()).to(v.dtype)
+        assert_close(al.attention(q, k, v, rung=rung), q, k, v)
+
+
+@pytest.mark.parametrize("queries", [1, 200])
+def test_a_graph_follows_its_lengths_and_pages(torch, queries):
+    q, k, v = tensors(torch, "cuda-mma", (2, 8, queries, 128), *[(128, 2, 16, 128)] * 2)
+    options = {"causal": True, "past_len": "end", "sinks": list(range(8))}
+    options["kv_len"] = torch.tensor([1000, 300], dtype=torch.int32, device="cuda")
+    options["page_table"] = torch.randperm(128, device="cuda").view(2, 64)
+    options["k_descale"] = torch.rand(2, 2, device="cuda")
+    al.attention(q, k, v, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = al.attention(q, k, v, **options)
+    for _ in range(3):
+        q.normal_()
+        options["kv_len"] += 7
+        options["page_table"].copy_(options["page_table"].flip(0))
+        graph.replay()
+        assert_close(out, q, k, v, **options)
+
+
+@every_rung
+def test_a_call_does_not_wait_and_can_be_captured(rung, torch):
+    q, k, v = tensors(torch, rung, *[(2, 2, 300, 128)] * 3)
+    call = partial(al.attention, q, k, v, rung=rung, return_lse=True)
+    call(kv_len=[300, 299])
+    torch.cuda._sleep(1 << 30)  # cycles
+    outs = [call(kv_len=[300, 100])[0] for _ in range(2)]  # planned, and then remembered
+    assert not torch.cuda.current_stream().query()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs.append(call(kv_len=[300, 100])[0])
+    graph.replay()
+    for out in outs:
+        assert_close(out, q, k, v, kv_len=[300, 100])
+
+
+def test_a_bad_length_on_the_device_gives_nan(torch):
+    q, k, v = tensors(torch, "cuda-mma", *[(2, 2, 300, 128)] * 3)
+    out = al.attention(q, k, v, kv_len=torch.tensor([300, 301], device="cuda"))
+    assert out[1].isnan().all()
+    assert_close(out[:1], q[:1], k[:1], v[:1])
+
+
+def test_a_new_thread_and_odd_strides_on_axes_of_one(torch):
+    q, k, v = tensors(torch, "cuda-mma", *[(1, 1, 300, 128)] * 3)
+    odd = [x.as_strided(x.shape, (3, 7, 128, 1)) for x in (q, k, v)]
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as pool:
+            out = pool.submit(al.attention, *odd).result()
+        assert torch.equal(out, al.attention(q, k, v))
     assert_close(out, q, k, v)

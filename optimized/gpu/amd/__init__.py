@@ -1,0 +1,1 @@
+"""The rungs for AMD's matrix instructions."""

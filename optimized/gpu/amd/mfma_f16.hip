@@ -1,0 +1,20 @@
+// Rung `hip-mfma`: both products on AMD's matrix instructions, in f16.
+//
+// The first product leaves a lane with runs of 4 keys, and an f16 operand is one such run. So P is
+// already where the second product needs it.
+#define OPERAND_FORMAT F16
+#define VIRTUAL 0
+#include "mfma_attention.cuh"
+
+template <int N>
+__device__ inline void mfma(Words<2> a, Words<2> b, float (&acc)[N]) {
+  mfma_f16(a, b, acc);
+}
+
+__device__ inline Words<2> probs_operand(const float* probs, int lane) {
+  return {pack_f16(probs[0], probs[1]), pack_f16(probs[2], probs[3])};
+}
+
+__device__ inline Words<2> values_operand(const char* v_tile, int dim, int step, int group) {
+  return load<2>(v_tile + v_offset(dim, GROUPS * step + group));
+}

@@ -1,0 +1,105 @@
+// A `Problem` as a kernel sees it, and the steps that every kernel shares. call.py fills it in.
+#pragma once
+#include "formats.cuh"
+
+struct Tensor {
+  char* data;  // null for an absent mask or bias
+  long long stride[4];  // in bytes
+  int format;
+  int is_wide;  // rows are contiguous and start on 16-byte boundaries
+
+  __device__ char* at(long long batch, long long head, long long row, long long column) const {
+    return data + batch * stride[0] + head * stride[1] + row * stride[2] + column * stride[3];
+  }
+};
+
+// Every length and offset of one sequence, as in reference/core/band.py.
+struct Band {
+  int kv_len, lowest, highest;  // query i sees key j when j < kv_len and lowest <= j - i <= highest
+  int q_len, q_start, kv_start;  // with each option that these rungs take: `queries`, 0 and 0
+};
+
+struct Head {
+  float score_scale, value_scale, sink;
+};
+
+struct Call {
+  Tensor q, k, v, mask, bias, out;
+  float *lse, *row_max;  // (batch, heads, queries), or null where nobody wants them
+  const Band* bands;  // (batch), or null where `band` serves them all
+  const Head* per_head;  // (batch, heads), or null where `head` serves them all
+  const int* page_table;  // (batch, pages), or null
+  float* partials;  // where the keys are split across blocks: see `partial_of`
+  int batches, heads, k_group, v_group, queries, dim, v_dim, page_size, pages;
+  int pack, splits;  // for decode: the heads that share a block, and the blocks that share a row
+  float softcap;
+  Band band;
+  Head head;
+};
+
+__device__ inline Band band_of(const Call& call, int batch) { return call.bands ? call.bands[batch] : call.band; }
+
+// `matrix` counts heads across the batches.
+__device__ inline Head head_of(const Call& call, int matrix) { return call.per_head ? call.per_head[matrix] : call.head; }
+
+constexpr float LOG2_E = 1.44269504f;
+
+// One block's share: some query rows of one head, and the keys [start, stop) that they can see.
+struct Work {
+  int batch, head, first_row, start, stop;
+  Band band;
+  Head constants;
+};
+
+__device__ inline Work work_at(const Call& call, int matrix, int first_row, int block_q) {
+  Work work;
+  work.batch = matrix / call.heads;
+  work.head = matrix % call.heads;
+  work.first_row = first_row;
+  work.band = band_of(call, work.batch);
+  work.constants = head_of(call, matrix);
+  work.start = max(0, work.first_row + work.band.lowest);
+  work.stop = min(work.band.kv_len, min(work.first_row + block_q, call.queries) + work.band.highest);
+  return work;
+}
+
+// The last rows go first: under a causal mask they have the most keys.
+__device__ inline Work find_work(const Call& call, int block_q) {
+  int row_blocks = (call.queries + block_q - 1) / block_q;
+  return work_at(call, blockIdx.x / row_blocks, (row_blocks - 1 - blockIdx.x % row_blocks) * block_q, block_q);
+}
+
+// The batch's row of the page table, or null.
+__device__ inline const int* pages_of(const Call& call, const Work& work) {
+  return call.page_table ? call.page_table + static_cast<long long>(work.batch) * call.pages : nullptr;
+}
+
+// The score plus its bias, or -inf if the row does not see the key.
+__device__ inline float masked(const Call& call, const Work& work, float score, int row, int key,
+                               int bias_format) {
+  bool in_band = key - row >= work.band.lowest && key - row <= work.band.highest;
+  if (!in_band || row >= call.queries || key >= work.stop) return MINUS_INFINITY;
+  if (call.mask.data && !*call.mask.at(work.batch, work.head, row, key)) return MINUS_INFINITY;
+  if (!call.bias.data) return score;
+  return score + load_any_float(call.bias.at(work.batch, work.head, row, key), bias_format);
+}
+
+// What to subtract from a row's logits. An empty row has max -inf, and -inf - -inf is NaN.
+__device__ inline float finite_or_zero(float row_max) { return row_max == MINUS_INFINITY ? 0 : row_max; }
+
+// Scores stay in natural units until the max is subtracted, so that a huge bias cannot overflow.
+__device__ inline float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+
+__device__ inline long long row_index(const Call& call, int batch, int head, int row) {
+  return (static_cast<long long>(batch) * call.heads + head) * call.queries + row;
+}
+
+// One split's state for one row: its max, its sum, and v_dim values of acc.
+__device__ inline float* partial_of(const Call& call, long long row_index, int split) {
+  return call.partials + (row_index * call.splits + split) * (2 + call.v_dim);
+}
+
+__device__ inline void store_statistics(const Call& call, long long row_index, float row_max, float row_sum) {
+  if (call.lse) call.lse[row_index] = row_max + logf(row_sum);
+  if (call.row_max) call.row_max[row_index] = row_max;
+}

@@ -1,0 +1,1 @@
+"""The rungs for NVIDIA's tensor cores, and what they share."""

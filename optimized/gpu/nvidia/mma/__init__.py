@@ -1,0 +1,1 @@
+"""The rungs on `mma.sync`, for sm_80 and later."""

@@ -1,0 +1,132 @@
+// The kernel that `cuda-mma` and `cuda-mma-fp8` share.
+//
+// Each warp owns some rows, whose P and output stay in its registers. K and V go round a ring of
+// STAGES tiles in shared memory, which cp.async fills while earlier tiles are being multiplied.
+//
+// Decode has too few rows to fill an instruction, and too few blocks to fill the GPU. So with
+// IS_DECODE the query heads that share K and V take turns in the rows, and blockIdx.y splits the keys.
+#pragma once
+#include "../results.cuh"
+#include "mma_operands.cuh"
+
+// Each rung's file defines these three.
+__device__ inline Words<4> query_operand(const char* q_tile, int first_row, int step);
+__device__ inline void key_operands(const char* k_tile, int first_key, int step, Words<2> (&b)[4]);
+__device__ inline void add_values(const char* v_tile, const Words<4> (&probs)[WARP_TILES][PV_STEPS],
+                                  const Softmax (&softmax)[WARP_TILES], float (&acc)[WARP_TILES][LANE_OUTPUTS]);
+
+// Q stays in registers too, unless the output has taken half of them. Then each tile reads it again.
+constexpr bool HOLDS_Q = WARP_TILES * LANE_OUTPUTS < 128;
+
+struct Shared {
+  char q[tile_bytes(BLOCK_Q, OPERAND_FORMAT)];
+  char k[STAGES][tile_bytes(BLOCK_KV, K_FORMAT)];
+  char v[STAGES][tile_bytes(BLOCK_KV, V_FORMAT)];
+};
+#ifdef SHARED_BYTES
+static_assert(sizeof(Shared) == SHARED_BYTES, "the launch must ask for this much");
+#endif
+
+// `stage` for a tile of K or V, with a short cut for spans of whole rows that are evenly spaced. A span
+// must lie within a page, and decode's pages are often as small as 16.
+template <int FORMAT>
+__device__ inline void stage_cache(char* tile, const Matrix& cache, int first_row) {
+  constexpr int CHUNKS = DIM * bytes_of(FORMAT) / 16, AT_ONCE = THREADS / CHUNKS;
+  constexpr int SPAN = IS_DECODE ? 16 : BLOCK_KV;
+  static_assert(SPAN % AT_ONCE == 0, "the threads must divide a span");
+  const bool is_whole = first_row + BLOCK_KV <= cache.stop && cache.columns == DIM && cache.tensor.is_wide;
+  if (!is_whole || (cache.pages && (cache.page_size | first_row) % SPAN)) return stage<BLOCK_KV, FORMAT, THREADS>(tile, cache, first_row);
+
+  const int own_row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+#pragma unroll
+  for (int span = 0; span < BLOCK_KV; span += SPAN) {
+    const char* from = cache.at(first_row + span + own_row, 0) + 16 * chunk;
+#pragma unroll
+    for (int row = span; row < span + SPAN; row += AT_ONCE, from += AT_ONCE * cache.tensor.stride[2]) {
+      copy_async(tile + row / 8 * 8 * 128 + tile_offset<BLOCK_KV>(own_row + row % 8, chunk), from);
+    }
+  }
+}
+
+__device__ inline Work find_decode_work(const Call& call) {
+  const int rows = call.queries * call.pack, row_blocks = (rows + BLOCK_Q - 1) / BLOCK_Q;
+  Work work = work_at(call, blockIdx.x / row_blocks * call.pack, 0, call.queries);
+  work.first_row = blockIdx.x % row_blocks * BLOCK_Q;
+  const int tiles = (max(work.stop - work.start, 0) + BLOCK_KV - 1) / BLOCK_KV;
+  const int share = (tiles + call.splits - 1) / call.splits * BLOCK_KV;
+  work.start += blockIdx.y * share;
+  work.stop = min(work.stop, work.start + share);
+  return work;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attention(const __grid_constant__ Call call) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+
+  const Work work = IS_DECODE ? find_decode_work(call) : find_work(call, BLOCK_Q);
+  const int pack = IS_DECODE ? call.pack : 1, warp_row = threadIdx.x / LANES * 16 * WARP_TILES;
+
+  const Matrix keys = keys_of(call, work), values = values_of(call, work);
+  auto fetch = [&](unsigned tile) {
+    const int first_key = work.start + tile * BLOCK_KV;
+    if (first_key < work.stop) {
+      stage_cache<K_FORMAT>(shared.k[tile % STAGES], keys, first_key);
+      stage_cache<V_FORMAT>(shared.v[tile % STAGES], values, first_key);
+    }
+    commit_copies();  // even an empty group, so that the waits need not know where the keys end
+  };
+  stage<BLOCK_Q, OPERAND_FORMAT, THREADS>(shared.q, queries_of(call, work, pack), work.first_row);
+  commit_copies();
+#pragma unroll 1
+  for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile);
+  wait_copies<STAGES - 1>();
+  __syncthreads();  // Q is whole
+
+  Words<4> q[WARP_TILES][QK_STEPS];
+  auto load_q = [&](int step) {
+#pragma unroll
+    for (int m = 0; m < WARP_TILES; m++) q[m][step] = query_operand(shared.q, warp_row + 16 * m, step);
+  };
+#pragma unroll
+  for (int step = 0; HOLDS_Q && step < QK_STEPS; step++) load_q(step);
+
+  Softmax softmax[WARP_TILES];
+  float acc[WARP_TILES][LANE_OUTPUTS] = {};
+#pragma unroll
+  for (int m = 0; m < WARP_TILES; m++) softmax[m].start(call, work, work.first_row + warp_row + 16 * m, pack, blockIdx.y == 0);
+
+  unsigned tile = 0;
+  for (int first_key = work.start; first_key < work.stop; first_key += BLOCK_KV, tile++) {
+    wait_copies<STAGES - 2>();
+    __syncthreads();  // this tile is whole, and every warp is done with the last, whose place is next
+    fetch(tile + STAGES - 1);
+
+    float scores[WARP_TILES][LANE_SCORES] = {};
+#pragma unroll
+    for (int step = 0; step < QK_STEPS; step++) {
+      if (!HOLDS_Q) load_q(step);
+#pragma unroll
+      for (int key = 0; key < BLOCK_KV; key += 32) {
+        Words<2> k[4];
+        key_operands(shared.k[tile % STAGES], key, step, k);
+#pragma unroll
+        for (int m = 0; m < WARP_TILES; m++) mma_32_columns(q[m][step], k, scores[m] + key / 2);
+      }
+    }
+
+    Words<4> probs[WARP_TILES][PV_STEPS];
+#pragma unroll
+    for (int m = 0; m < WARP_TILES; m++) {
+      softmax[m].step(call, work, first_key, scores[m]);
+      probs_operands(scores[m], probs[m]);
+    }
+    add_values(shared.v[tile % STAGES], probs, softmax, acc);
+  }
+
+#pragma unroll
+  for (int m = 0; m < WARP_TILES; m++) {
+    softmax[m].finish();
+    if constexpr (IS_DECODE) store_partial_rows(call, work, softmax[m], acc[m]);
+    else store_rows(call, work, softmax[m], acc[m]);
+  }
+}

@@ -1,0 +1,111 @@
+"""The records of `cuda-mma` and `cuda-mma-fp8`: their tiles, and how decode fills a GPU."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
+from attnladder.optimized.gpu import sources
+from attnladder.optimized.gpu.launch import Gpu, Kernel, Plan, Tiling, row_blocks
+from attnladder.optimized.gpu.nvidia import builds
+from attnladder.optimized.gpu.nvidia.builds import DECODE_QUERIES, MAX_DIM, Build
+from attnladder.optimized.gpu.rung import GpuRung
+from attnladder.reference.core.formats import BF16, E4M3FN, F16, FP8
+from attnladder.reference.core.rung import USUAL_OPTIONS
+from attnladder.reference.problem import Problem
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The settings of this name in settings.cuh."""
+
+    warps: int
+    warp_tiles: int
+    block_kv: int
+    stages: int
+    min_blocks: int
+    is_decode: bool = False
+
+    @property
+    def block_q(self) -> int:
+        return 16 * self.warp_tiles * self.warps
+
+
+DECODE = Tiles(warps=1, warp_tiles=1, block_kv=32, stages=3, min_blocks=4, is_decode=True)
+SHORT = Tiles(warps=4, warp_tiles=1, block_kv=64, stages=2, min_blocks=2)
+# Each operand of K and V that a warp loads serves two products, which halves the loads.
+TALL = Tiles(warps=4, warp_tiles=2, block_kv=64, stages=2, min_blocks=2)
+
+
+def tiles_for(problem: Problem, gpu: Gpu) -> list[Tiles]:
+    """Those that fit in the registers, the fastest first."""
+    if problem.queries <= DECODE_QUERIES:
+        return [DECODE]
+    build = Build.of(problem)
+    is_plain = build.k == build.v == build.operand != E4M3FN and not build.has_pages
+    if build.has_extras or not (build.dim == 64 or is_plain):
+        return [SHORT]
+    has_room = TALL.min_blocks * (_kernel(build, TALL).shared_bytes + 1024) <= gpu.shared_bytes
+    fills_the_gpu = row_blocks(problem, TALL.block_q) >= gpu.multiprocessors
+    return [TALL, SHORT] if has_room and fills_the_gpu else [SHORT, TALL]
+
+
+def plan_with(tiles: Tiles, problem: Problem, gpu: Gpu) -> Plan:
+    build = Build.of(problem)
+    kernel, instruction = _kernel(build, tiles), build.instruction(16, 8)
+    tiling = Tiling(instruction, instruction, tiles.block_q, tiles.block_kv)
+    if not tiles.is_decode:
+        return Plan(kernel, (row_blocks(problem, tiles.block_q), 1), tiling, repr(tiles))
+
+    groups = (problem.heads // (cache.shape[1] or 1) for cache in (problem.k, problem.v))
+    pack = math.gcd(*groups) or 1
+    blocks = problem.batch * problem.heads // pack * -(-problem.queries * pack // tiles.block_q)
+    # As many splits as can run at once, so long as each has a few tiles to pay for its start.
+    rows = range(problem.queries)
+    longest = max((len(band.keys_for(rows)) for band in set(problem.bands)), default=0)
+    room = tiles.min_blocks * gpu.multiprocessors // (blocks or 1)
+    splits = max(1, min(room, longest // (4 * tiles.block_kv)))
+    merge = Kernel(sources.text("nvidia/mma/merge.cu"), threads=MAX_DIM, name="merge")
+    return Plan(kernel, (blocks, splits), tiling, repr(tiles), pack=pack, merge=merge)
+
+
+def _plans(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+    return (plan_with(tiles, problem, gpu) for tiles in tiles_for(problem, gpu))
+
+
+@cache
+def _kernel(build: Build, tiles: Tiles) -> Kernel:
+    k, v = (build.tile_bytes(tiles.block_kv, dtype) for dtype in (build.k, build.v))
+    shared_bytes = build.tile_bytes(tiles.block_q, build.operand) + tiles.stages * (k + v)
+    file = "mma_fp8.cu" if build.operand == E4M3FN else "mma_16bit.cu"
+    source = build.text(f"nvidia/mma/{file}", vars(tiles) | {"shared_bytes": shared_bytes})
+    return Kernel(source, 32 * tiles.warps, shared_bytes=shared_bytes)
+
+
+def _needs(least: int, gpu: Gpu) -> str | None:
+    return None if gpu.capability >= least else f"an NVIDIA sm_{least} or later"
+
+
+RUNGS = (
+    GpuRung(
+        name="cuda-mma",
+        adds="mma.sync, ldmatrix and cp.async",
+        below="gpu-simt",
+        options=USUAL_OPTIONS,
+        limits=partial(builds.limits, (F16, BF16), FP8),
+        precision=builds.precision,
+        needs=partial(_needs, 80),
+        plans=_plans,
+    ),
+    GpuRung(
+        name="cuda-mma-fp8",
+        adds="FP8; keys reordered so P stays in its lane",
+        below="cuda-mma",
+        fp8=E4M3FN,
+        options=USUAL_OPTIONS,
+        limits=partial(builds.limits, (E4M3FN,), ()),
+        precision=builds.precision,
+        needs=partial(_needs, 89),
+        plans=_plans,
+    ),
+)

@@ -1,0 +1,1 @@
+"""The rungs on `wgmma`, for sm_90."""

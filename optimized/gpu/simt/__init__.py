@@ -1,0 +1,1 @@
+"""The rung `gpu-simt`, for CUDA and for HIP."""
