@@ -2,8 +2,8 @@
 
 import pytest
 
-from attnladder.optimized.gpu.sources import MFMA_RUNGS
 from support import ROOT, mfma_table
+from support.cases import MFMA_RUNGS
 from support.toolchains import CROSS_LANE
 
 pytestmark = pytest.mark.slow
