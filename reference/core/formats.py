@@ -74,17 +74,22 @@ def coarsest(*dtypes: DType) -> DType:
     return max(dtypes, key=lambda dtype: FORMATS[dtype].roundoff)
 
 
-def store_as(values: Array, dtype: DType) -> Array:
-    """A result in the format that it is returned in.
+def saturate(values: Array, dtype: DType) -> Array:
+    """`values` as far as `dtype` reaches, still in their own type and not yet rounded.
 
     FP8 saturates, as the conversion of a GPU does: whatever lies beyond the format, infinity too,
     becomes its largest value, and NaN stays NaN. A plain cast turns 500 into NaN in e4m3fn. The
-    wider formats overflow to infinity.
+    wider formats are left to overflow to infinity.
     """
-    if dtype in FP8:
-        largest = FORMATS[dtype].largest
-        values = np.asarray(values.clip(-largest, largest))
-    return values.astype(dtype, copy=False)
+    if dtype not in FP8:
+        return values
+    largest = FORMATS[dtype].largest
+    return np.asarray(values.clip(-largest, largest))
+
+
+def store_as(values: Array, dtype: DType) -> Array:
+    """A result in the format that it is returned in."""
+    return saturate(values, dtype).astype(dtype, copy=False)
 
 
 def round_to(values: Array, dtype: DType) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnladder.reference.core.formats import F32, F64, FORMATS, Array, DType
+from attnladder.reference.core.formats import F32, F64, FORMATS, FP8, Array, DType, saturate
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.core.scores import cap, finite_or_zero
@@ -21,7 +21,10 @@ LARGEST_EXPONENT = 100.0  # weights are capped at exp of this, so that their pro
 
 
 class Expected(NamedTuple):
-    """The float64 answer, never rounded, and the distance from it that each element may keep."""
+    """The float64 answer, never rounded, and the distance from it that each element may keep.
+
+    Where the output is FP8, `out` is saturated at that format's largest value.
+    """
 
     out: Array
     lse: Array
@@ -44,7 +47,7 @@ def expect(problem: Problem, precision: Precision) -> Expected:
     with np.errstate(all="ignore"):
         for block in blocks(problem):
             terms = error_terms(problem, precision, block)
-            expected.out[block.index] = block.out
+            expected.out[block.index] = saturate(block.out, precision.output)
             expected.lse[block.index] = block.lse[:, 0]
             expected.out_bound[block.index] = _out_bound(precision, block, terms)
             expected.lse_bound[block.index] = terms.lse[:, 0]
@@ -195,4 +198,9 @@ def _out_bound(precision: Precision, block: Block, terms: Terms) -> Array:
     bound += probs.roundoff * (terms.weighted_v + size_out) + terms.arithmetic
     # However wrong the weights are, the result is still an average of V's rows.
     bound = np.minimum(bound, size_out + 2 * size_v.max(0, initial=0))
+    if precision.output in FP8:
+        # An element far beyond the format saturates whatever its error, so that error is gone.
+        beyond = np.maximum(size_out - output.largest, 0)
+        bound = np.where(np.isinf(size_out), 0, np.maximum(bound - beyond, 0))
+        size_out = np.minimum(size_out, output.largest)
     return np.asarray(bound + output.roundoff * (size_out + bound) + output.underflow)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.core.formats import BF16, E4M3FN, E5M2, F16, F32
+from attnladder.reference.core.formats import BF16, E4M3FN, E5M2, F16, F32, FORMATS, FP8
 from support.cases import qkv
 from support.kernels import backwards_in_base_2, one_key_at_a_time, split_keys, sums_rounded_probs
 
@@ -127,3 +127,22 @@ def test_a_stated_out_dtype_is_held_to(narrow):
     for wrong in out.astype(narrow), out.astype(narrow).astype(F32):
         with pytest.raises(AssertionError, match="but out_dtype is f32"):
             al.assert_attention_close(wrong, *arrays, out_dtype="f32")
+
+
+@pytest.mark.parametrize("dtype", FP8, ids=str)
+@pytest.mark.parametrize("size", [3, 1e4], ids=["near the edge", "far beyond"])
+def test_an_fp8_output_is_expected_to_saturate(dtype, size):
+    q, k, v = qkv()
+    largest = FORMATS[dtype].largest
+    v *= size * largest
+    wide = al.attention(q, k, v)
+    beyond = np.abs(wide) > 1.2 * largest
+    assert beyond.any()
+    out = al.attention(q, k, v, out_dtype=dtype)
+    al.assert_attention_close(out, q, k, v, out_dtype=dtype)
+
+    with np.errstate(all="ignore"):
+        plain_cast = wide.astype(dtype)
+    for wrong in plain_cast, np.where(beyond, out.astype("f4") * 0.75, out).astype(dtype):
+        with pytest.raises(AssertionError, match="out of bounds"):
+            al.assert_attention_close(wrong, q, k, v, out_dtype=dtype)

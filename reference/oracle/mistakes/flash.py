@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.core.formats import F32, F64, Array, round_to
+from attnladder.reference.core.formats import F32, F64, Array, round_to, store_as
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.core.scores import cap, finite_or_zero
 from attnladder.reference.problem import Problem
@@ -173,4 +173,4 @@ class Flash:
         return np.asarray(row_max + np.log(row_sum))
 
     def store(self, out: Array) -> Array:
-        return out.astype(self.precision.output)
+        return store_as(out, self.precision.output)
