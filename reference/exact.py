@@ -2,7 +2,9 @@
 
     out = softmax(logits) @ V        logits = masks(softcap(scale * Q @ K.T) + bias)
 
-It takes a block of rows at a time, which bounds its memory and changes nothing in the arithmetic.
+It adds batches, heads and every option to naive.py, and it is the answer against which all else is
+judged. Start at `_attend`, which is the formula. It is given a block of queries at a time, which
+bounds the memory and changes nothing in the arithmetic.
 """
 
 from collections.abc import Iterator
@@ -69,11 +71,12 @@ def score_matrix(problem: Problem, stage: str, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         for batch, head in np.ndindex(shape[:2]):
             k = problem.keys_and_values(batch, head, keys)[0].astype(F64)
-            block = _attend(problem, batch, head, rows, keys, k, v=k[:, :0])
-            capped = stage == "capped"
-            matrix[batch, head] = (
-                cap(block.scores, problem.softcap) if capped else getattr(block, stage)
-            )
+            no_values = np.empty((len(keys), 0))  # the output is not wanted
+            block = _attend(problem, batch, head, rows, keys, k, no_values)
+            if stage == "capped":
+                matrix[batch, head] = cap(block.scores, problem.softcap)
+            else:
+                matrix[batch, head] = getattr(block, stage)
     return matrix
 
 
@@ -82,25 +85,30 @@ def blocks(problem: Problem) -> Iterator[Block]:
     if reason := RUNG.option_refusal(problem):  # the oracle comes here without choosing a rung
         raise RefusalError(f"the float64 reference cannot take this problem: {reason}")
     for batch, band in enumerate(problem.bands):
-        used = band.keys_for(range(band.q_len))
+        used = band.keys_for(range(band.q_len))  # no other key is read, so it may even be NaN
         block_q = max(LEAST_ROWS, SCORES_PER_BLOCK // max(len(used), 1))
-        working_columns = 2 * (problem.dim + problem.v_dim) + 4 * LEAST_ROWS
-        require_memory("one head in float64", (len(used), working_columns), F64.itemsize)
+        # For each key: two copies of its K and V, and its column in four matrices of a block.
+        numbers_per_key = 2 * (problem.dim + problem.v_dim) + 4 * LEAST_ROWS
+        require_memory("one head in float64", (len(used), numbers_per_key), F64.itemsize)
         for head in range(problem.heads):
             k, v = (stored.astype(F64) for stored in problem.keys_and_values(batch, head, used))
             v *= problem.value_scale(batch, head)
             for rows in band.query_blocks(block_q):
-                keys = band.keys_for(rows) or used[:0]
-                seen = slice(keys.start - used.start, keys.stop - used.start)
+                keys = band.keys_for(rows)
+                if not keys:
+                    keys = range(used.start, used.start)
+                seen = slice(keys.start - used.start, keys.stop - used.start)  # k and v hold `used`
                 yield _attend(problem, batch, head, rows, keys, k[seen], v[seen])
 
 
 def _attend(
     problem: Problem, batch: int, head: int, rows: range, keys: range, k: Array, v: Array
 ) -> Block:
+    """The formula for some queries of one head. `k` and `v` hold just the rows of `keys`."""
     index = batch, head, problem.bands[batch].q_rows(rows)
     q = problem.q[index].astype(F64)
     scale = problem.score_scale(batch, head)
+    # A sink is one more logit, of a key that has no value. With none, exp(-inf) adds 0.
     sink = -np.inf if problem.sinks is None else float(problem.sinks[head])
 
     scores = scale * (q @ k.T)
@@ -116,13 +124,18 @@ def _attend(
 
 
 def _weighted_sum(probs: Array, v: Array, masked: Array) -> Array:
-    """`probs @ v`, except that a NaN in V reaches only the rows that see its key."""
+    """`probs @ v`, except that NaN or infinity in V reaches only the rows that see its key.
+
+    A hidden key has weight 0, but 0 * NaN is NaN, so the plain product would spoil every row.
+    """
     out: Array = probs @ v
     finite = np.isfinite(v)
     if finite.all():
         return out
-    sees_poison = (masked != -np.inf).astype(F64) @ ~finite > 0
-    return np.where(sees_poison, out, probs @ np.where(finite, v, 0))
+    visible = (masked != -np.inf).astype(F64)  # (rows, keys)
+    bad_values_seen = visible @ ~finite  # (rows, Dv): a count for each element of the result
+    without_bad_values = probs @ np.where(finite, v, 0)
+    return np.where(bad_values_seen > 0, out, without_bad_values)
 
 
 def _out_dtype(problem: Problem) -> DType:

@@ -1,8 +1,10 @@
 """Rung `online`: FlashAttention's algorithm in NumPy.
 
-It adds tiles and the online softmax to `exact`. The keys arrive a tile at a time, and each query
-keeps three things: the largest logit so far, the sum of exp(logit - that max), and the same sum
-weighted by V. When a tile raises the max, one factor corrects both sums.
+It adds tiles and the online softmax to `exact`. The loop in `_attend` is that of naive_online.py,
+which is the one to read first. This one has three more things:
+- the options, and rows that see no key;
+- it skips the tiles that `causal`, `window` or `kv_len` hide;
+- it can round wherever a kernel would. Each `round_to` is such a place; by default none rounds.
 """
 
 import numpy as np
@@ -38,22 +40,23 @@ def online(
 def _attend(
     problem: Problem, precision: Precision, batch: int, head: int, rows: range, block_kv: int
 ) -> tuple[Array, Array, Array]:
+    """`(out, lse, row_max)` for some queries of one head."""
     working = F64 if precision.accumulator == F64 else F32
     probs_scale = precision.probs_scale or 1.0
     band = problem.bands[batch]
     q = problem.q[batch, head, band.q_rows(rows)].astype(working)
     scale = problem.score_scale(batch, head)
-    if precision.query is not None:
+    if precision.query is not None:  # the kernel scales Q once, and not every score
         q, scale = round_to(q * scale, precision.query), 1.0
 
-    # A sink is a key that comes first and has no value.
+    # A sink is a key that comes first and has no value. It is the max so far, so its term is 1.
     sink = -np.inf if problem.sinks is None else problem.sinks[head]
     row_max = np.full((len(rows), 1), sink, working)
-    row_sum = np.full((len(rows), 1), sink > -np.inf, working)
+    row_sum = np.full((len(rows), 1), 0 if sink == -np.inf else 1, working)
     acc = np.zeros((len(rows), problem.v_dim), working)
 
     seen = band.keys_for(rows)  # tiles outside this range are never read
-    for first in seen[::block_kv]:
+    for first in range(seen.start, seen.stop, block_kv):
         keys = range(first, min(first + block_kv, seen.stop))
         k, v = (tile.astype(working) for tile in problem.keys_and_values(batch, head, keys))
         if precision.key is None:
@@ -69,6 +72,7 @@ def _attend(
         row_sum = round_to(
             row_sum * correction + probs.sum(1, keepdims=True), precision.accumulator
         )
+        # A kernel narrows P for the second product, and scales it up first so that less underflows.
         probs = round_to(probs * probs_scale, precision.probs) / probs_scale
         acc = round_to(acc * correction + probs @ v, precision.accumulator)
         row_max = new_max

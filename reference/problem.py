@@ -1,4 +1,8 @@
-"""`Problem`: one validated attention call. It is all that a rung sees."""
+"""`Problem`: one attention call, with its arguments checked. It is all that a rung sees.
+
+Shapes are written with B batches, H query heads, M queries, N keys, and the head sizes D (of Q and
+K) and Dv (of V).
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -39,7 +43,7 @@ class Problem(Options):
         self._take_operands(q, k, v, options.get("layout"), options.get("page_table"))
         self._take_options(options)
         self._choose_output()
-        if self.scale is None:
+        if self.scale is None:  # the defaults that depend on the shapes are filled in last
             self.scale = 1 / math.sqrt(self.dim or 1)
         if self.page_table is not None:
             arguments.pages_in_pool(self.page_table, self.kv_len, self.k)
@@ -82,7 +86,8 @@ class Problem(Options):
         if self.requested_dtype is None:
             self.out_dtype = F16 if self.q.itemsize == 1 else self.q.dtype  # FP8 gives f16
         out_bytes = self.out_dtype.itemsize
-        self.needs_float64 = 8 in (self.q.itemsize, self.k.itemsize, self.v.itemsize, out_bytes)
+        sizes = self.q.itemsize, self.k.itemsize, self.v.itemsize, out_bytes
+        self.needs_float64 = F64.itemsize in sizes
         # The 16 bytes are each row's lse and max. A batch costs its band even when it is empty.
         row_bytes = self.v_dim * out_bytes + 16
         require_memory("the output", (self.batch, self.heads or 1, self.queries or 1), row_bytes)
@@ -145,8 +150,10 @@ class Problem(Options):
         if self.page_table is None:
             rows = self.bands[batch].kv_rows(keys)
             return k[batch, rows], v[batch, rows]
-        pages, slots = np.divmod(np.arange(keys.start, keys.stop), k.shape[1])
-        pages = self.page_table[batch, pages]
+        # Key j is in slot j % page_size of the page that entry j // page_size of the table names.
+        page_size = k.shape[1]
+        entries, slots = np.divmod(np.arange(keys.start, keys.stop), page_size)
+        pages = self.page_table[batch, entries]
         return k[pages, slots], v[pages, slots]
 
     def empty_result(self, dtype: DType) -> Result:

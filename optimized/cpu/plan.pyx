@@ -1,8 +1,15 @@
 """How the rung `cpu` cuts a problem into tasks, and hands them to its threads.
 
-Query heads that share both K and V form a group. Its rows are (query, head) pairs, query by query,
-so one pass over the cache serves every head, and a run of rows covers few positions: that keeps the
-causal diagonal thin. Rows are cut into panels. If that gives too few tasks, the keys are cut too.
+Query heads that share both K and V form a group. A group's rows are its (query, head) pairs, in the
+order of the queries. With 2 heads in the group, and panels of 4 rows:
+
+    row     0  1  2  3 | 4  5  6  7 | 8  9 10 11
+    query   0  0  1  1 | 2  2  3  3 | 4  4  5  5
+    head    0  1  0  1 | 0  1  0  1 | 0  1  0  1
+
+So one pass over the cache serves every head, and a panel covers few queries, which see nearly the
+same keys under a causal mask. A task is some adjacent panels. If that gives the threads too few
+tasks, the keys are cut into parts too, which are called splits.
 """
 
 from attnladder.optimized.cpu.call cimport Band, keys_for, overlap
@@ -36,6 +43,7 @@ cdef class Plan(Call):
         self.group = gcd(self.heads_per_k, self.heads_per_v) or 1
         self.groups = self.heads // self.group
         self.rows = self.queries * self.group
+        # Few rows cannot fill a vector's lanes, so the decode kernels lay the head size along them.
         self.decodes = self.rows <= (16 if self.dim >= LONG_DOT_PRODUCT else 12)
         self.block_kv = block_kv or (DECODE_BLOCK_KV if self.decodes else PREFILL_BLOCK_KV)
         self.products = &self.kernels.decode if self.decodes else &self.kernels.prefill
@@ -44,6 +52,7 @@ cdef class Plan(Call):
         cdef Py_ssize_t row_floats = max(self.dim, 64) + max(self.v_dim, 64)
         self.block_panels = min(self.panels, max(1, BLOCK_FLOATS // row_floats // self.width))
 
+        # Estimate the multiply-adds, and take no more threads than they can keep busy.
         cdef Span keys
         cdef double all_keys = 0
         for band in self.bands:
@@ -69,13 +78,15 @@ cdef class Plan(Call):
         while True:
             if left == 0:
                 return False
-            in_group = (left - 1) % self.panels + 1
+            in_group = (left - 1) % self.panels + 1  # the panels left in this group and split
             claimed = ceil_div(in_group, ceil_div(in_group, self.block_panels))  # in equal parts
             if self.threads > 1 and not self.decodes:
                 claimed = min(claimed, ceil_div(left, 2 * self.threads))
+            # If another thread claimed first, this updates `left` and the loop tries again.
             if self.unclaimed.compare_exchange_weak(left, left - claimed):
                 break
 
+        # Which (batch, group, split) the panels belong to, counted from the first.
         cdef Py_ssize_t index = self.batch * self.groups * self.splits - ceil_div(left, self.panels)
         task.split = index % self.splits
         task.first_head = index // self.splits % self.groups * self.group
@@ -98,6 +109,8 @@ cdef Py_ssize_t count_splits(Py_ssize_t tasks, int threads, Py_ssize_t keys) noe
     """Into how many parts to cut the keys: at least enough to give every thread an equal share."""
     if threads == 1 or tasks >= TASKS_PER_THREAD * threads:
         return 1
+    # With a multiple of `even` splits, the count of tasks is a multiple of the count of threads.
+    # `plenty` would balance the load better still, where the keys are enough to afford it.
     cdef Py_ssize_t even = threads // gcd(tasks, threads)
     cdef Py_ssize_t plenty = min(ceil_div(TASKS_PER_THREAD * threads, tasks), keys // LONG_SPLIT)
     return max(1, min(even, keys // SHORT_SPLIT), plenty // even * even)

@@ -1,5 +1,6 @@
 """A small pool of threads, for the rung `cpu`.
 
+A job is one call's work. A seat is one thread's place in it, and picks that thread's scratch.
 The caller offers some seats and starts on the job itself. A worker that wakes in time takes a seat,
 and the job hands out its tasks to whoever asks. So the caller never waits for a worker that has not
 begun, and a job is still done, by the caller alone, when the pool is busy or no thread can start.
@@ -90,7 +91,7 @@ cpdef int thread_limit(requested=None) except -1:
 cdef int run_in_parallel(Work work, void* job, int threads) except -1 nogil:
     """Call `work` on this thread and on up to `threads - 1` others, and wait for them all."""
     global last_job_end
-    cdef Seat seat = sit(0, threads > 1 and not taken.exchange(1))
+    cdef Seat seat = take_seat(0, threads > 1 and not taken.exchange(1))
     if seat.shared:
         offer_seats(work, job, threads - 1)
     try:
@@ -109,7 +110,7 @@ cdef int run_in_parallel(Work work, void* job, int threads) except -1 nogil:
     return 0
 
 
-cdef struct Visit:
+cdef struct TeamJob:
     Work work
     void* job
     atomic[int]* next_seat
@@ -126,16 +127,16 @@ cdef int run_on_team(uintptr_t team, Work work, void* job, int threads) except -
     """
     cdef atomic[int] next_seat
     next_seat.store(0)
-    cdef Visit visit = Visit(work, job, &next_seat)
-    (<Team>team)(pay_visit, &visit, threads, 0)
+    cdef TeamJob team_job = TeamJob(work, job, &next_seat)
+    (<Team>team)(work_in_team, &team_job, threads, 0)
     return 0
 
 
-cdef void pay_visit(void* given) noexcept nogil:
-    cdef Visit* visit = <Visit*>given
-    cdef Seat seat = sit(visit.next_seat.fetch_add(1), False)
+cdef void work_in_team(void* given) noexcept nogil:
+    cdef TeamJob* team_job = <TeamJob*>given
+    cdef Seat seat = take_seat(team_job.next_seat.fetch_add(1), False)
     seat.next_signal_check = INFINITY
-    visit.work(visit.job, &seat)
+    team_job.work(team_job.job, &seat)
     set_float_mode(seat.float_mode)
 
 
@@ -153,7 +154,8 @@ cdef int keep_going(Seat* seat) except -1 nogil:
     return True
 
 
-cdef Seat sit(int index, bint shared) noexcept nogil:
+cdef Seat take_seat(int index, bint shared) noexcept nogil:
+    """Set a thread up for a job. Subnormal numbers are slow, so it treats them as zero."""
     cdef Seat seat = Seat(index, shared, 0, now() + SIGNAL_CHECK_SECONDS, float_mode())
     set_float_mode(seat.float_mode | FLUSH_SUBNORMALS)
     return seat
@@ -209,7 +211,7 @@ cdef void* serve(void* unused) noexcept nogil:
         working.fetch_add(1)  # before taking the seat, so that the caller cannot leave in between
         index = free_seats.fetch_sub(1)
         if index > 0:
-            seat = sit(index, True)
+            seat = take_seat(index, True)
             current_work(current_job, &seat)
         working.fetch_sub(1)
 

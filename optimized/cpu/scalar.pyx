@@ -1,8 +1,11 @@
 """Rung `cython-scalar`: the online softmax, compiled, one key at a time.
 
 It adds compilation to `online`. With no interpreter to pay for each step, the tile can shrink to
-one query and one key, and the algorithm is left bare: a dot product, an exp and two running sums.
-What it wastes is loads, because every query widens every row of K and V again.
+one query and one key: a dot product, an exp and two running sums. What it wastes is loads, because
+every query converts every row of K and V to f32 again.
+
+Start at `attend`. It is the loop of reference/naive_online.py with two changes, both because its
+sums round once for every key: they are compensated (`Sum`), and their shift rises in whole steps.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -79,14 +82,14 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
     # Both sums are of exp(logit - shift). A sink is a key that comes first and has no value.
     cdef float row_max = call.sink(head), shift = row_max
     cdef Sum row_sum
-    row_sum.total, row_sum.excess = row_max > -INFINITY, 0
+    row_sum.total, row_sum.excess = 1 if row_max > -INFINITY else 0, 0
     for d in range(call.v_dim):
         acc[d].total = acc[d].excess = 0
 
     cdef Span keys = keys_for(call.bands[batch], query, query)
     for key in range(keys.start, keys.stop):
         if (key + 1) % KEYS_PER_SIGNAL_CHECK == 0:
-            with gil:
+            with gil:  # so that Ctrl-C is heard
                 PyErr_CheckSignals()
 
         call.load_key(batch, head, key, k)

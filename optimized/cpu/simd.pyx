@@ -4,6 +4,7 @@ It adds three things to `cython-tiled`. Each step on a tile is a microkernel fro
 keeps its sums in vector registers and takes a panel of rows at once. Heads that share K and V share
 each tile too. And the work is cut into tasks (plan.pyx) for a pool of threads (pool.pyx).
 
+A panel is the queries that one microkernel call takes, and a task is some panels against some keys.
 Start at `attend`, which is the loop over tiles, and `fold_tile`, which is one step of it.
 """
 
@@ -95,7 +96,8 @@ cdef inline void fold_tile(Job job, const Task* task, int p, Span tile, Tile k, 
     if dense:
         job.products.add_bias(panel, scratch.bias, count, scratch.scores)
 
-    # The band's two diagonals, counted from this first query and first key.
+    # Only a tile that one of the band's two edges crosses needs masking. The edges are counted
+    # here from the panel's first query and the first key that it sees, so that they fit an int.
     cdef Band band = job.bands[task.batch]
     cdef Py_ssize_t origin = seen.start - first_row // job.group
     cdef int lowest = max(band.lowest - origin, -MAX_WIDTH)
@@ -116,6 +118,7 @@ cdef struct Row:
 
 
 cdef inline Row locate(Job job, const Task* task, Py_ssize_t row) noexcept nogil:
+    """The head and the query of a group's row. plan.pyx has the picture."""
     return Row(task.first_head + row % job.group, row // job.group)
 
 
@@ -131,16 +134,17 @@ cdef inline Span keys_for_rows(Job job, const Task* task, Py_ssize_t first,
 
 
 cdef inline void trim(Tile* tile, Py_ssize_t skipped, int count) noexcept nogil:
+    """Keep `count` of the tile's rows, after the first `skipped`."""
     tile.rows += skipped
     tile.ahead += skipped
     tile.count = count
 
 
-cdef Tile fetch(Job job, const Task* task, const Tensor* cache, Py_ssize_t heads_per_own,
+cdef Tile fetch(Job job, const Task* task, const Tensor* cache, Py_ssize_t group_size,
                 Py_ssize_t dim, Span tile, Span keys, const char** rows,
                 float* copy) noexcept nogil:
     """A tile of K or V: in place if the microkernels can read it there, or else as a copy."""
-    cdef Py_ssize_t j, count = tile.stop - tile.start, head = task.first_head // heads_per_own
+    cdef Py_ssize_t j, count = tile.stop - tile.start, head = task.first_head // group_size
     cdef int streams = STREAMS if job.decodes and in_any_order(job, task, tile) else 1
     list_rows(job, cache, task.batch, head, tile, streams, count, rows)
 
@@ -257,7 +261,7 @@ cdef void start_panel(Job job, const Task* task, int p, Scratch* scratch) noexce
         panel.scale[lane] = job.score_scale(task.batch, row.head)
         # A sink is a key that comes first and has no value.
         panel.row_max[lane] = job.sink(row.head) if task.split == 0 else -INFINITY
-        panel.row_sum[lane] = panel.row_max[lane] > -INFINITY
+        panel.row_sum[lane] = 1 if panel.row_max[lane] > -INFINITY else 0
         panel.diagonal[lane] = first_query - row.query
         advance(job, task, &row)
     for lane in range(panel.width, job.kernels.lanes):  # a decode panel's rows, for the next key

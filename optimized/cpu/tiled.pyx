@@ -1,8 +1,10 @@
 """Rung `cython-tiled`: tiles of K and V that stay in cache.
 
-It adds reuse to `cython-scalar`. A tile of keys is widened once, and then serves a whole block of
-queries. The max and the correction are paid once a tile and not once a key. K's tile is stored
-transposed, so that both products run along contiguous rows, which a compiler can vectorise.
+It adds reuse to `cython-scalar`. A tile of keys is converted to f32 once, and then serves a whole
+block of queries. The max and the correction are paid once a tile and not once a key. K's tile is
+stored transposed, so that both products run along contiguous rows, which a compiler can vectorise.
+
+Start at `attend`, which is the loop over tiles, and `fold_tile`, which is one step of it.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -56,7 +58,7 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head, P
         load_row(&call.q, query_row(call, &call.q, batch, head, first + i), call.dim,
                  &scratch.q[i, 0])
         scratch.row_max[i] = call.sink(head)  # a sink is a key that comes first and has no value
-        scratch.row_sum[i] = scratch.row_max[i] > -INFINITY
+        scratch.row_sum[i] = 1 if scratch.row_max[i] > -INFINITY else 0
     scratch.acc[:rows] = 0
 
     cdef Span keys = keys_for(call.bands[batch], first, first + rows - 1)
@@ -87,6 +89,7 @@ cdef void load_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
 cdef void fold_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
                     Py_ssize_t query, Py_ssize_t i, Span tile) noexcept nogil:
     """Bring one tile into the running max and sums of row `i` of the block."""
+    # This query sees `count` of the tile's keys, after the first `skipped`.
     cdef Span seen = overlap(tile, keys_for(call.bands[batch], query, query))
     cdef Py_ssize_t j, d, skipped = seen.start - tile.start, count = seen.stop - seen.start
     if count == 0:

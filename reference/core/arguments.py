@@ -85,7 +85,8 @@ def matching_shapes(q: Array, k: Array, v: Array, *, paged: bool) -> None:
     for name, own_batch, own_heads in ("k", k_batch, k_heads), ("v", v_batch, v_heads):
         if own_batch != batch and not paged:
             raise ArgumentError(f"q has batch size {batch} but {name} has {own_batch}")
-        if heads % own_heads if own_heads else heads:
+        divides = heads % own_heads == 0 if own_heads else heads == 0
+        if not divides:
             raise ArgumentError(
                 f"{name} has {own_heads} heads, which does not divide q's {heads}; "
                 "check the head counts and `layout`"
@@ -172,7 +173,7 @@ def window_sides(value: Any) -> Window:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise ArgumentTypeError(f"window must be a pair (left, right), not {value!r}")
     left, right = (None if side is None else integer("a side of window", side) for side in value)
-    if (left or 0) < 0 or (right or 0) < 0:
+    if any(side is not None and side < 0 for side in (left, right)):
         raise ArgumentError(
             f"window is {value}; a side cannot be negative, and None leaves it open"
         )
@@ -195,17 +196,21 @@ def page_table_copy(value: Any, batch: int) -> Array:
 
 
 def pages_in_pool(table: Array, kv_len: tuple[int, ...] | None, pool: Array) -> None:
+    """Every entry that holds a valid key must name a page. The entries after those are ignored."""
     if kv_len is None:
         raise ArgumentError("page_table needs kv_len, the count of valid keys in each batch")
     all_pages, _, page_size, _ = pool.shape
     outside = table.view(np.uint64) >= all_pages  # unsigned, so that negative is outside too
-    if np.count_nonzero(outside):
-        outside &= np.arange(table.shape[1]) * page_size < np.array(kv_len)[:, None]
-        for batch, page in np.argwhere(outside):
-            raise ArgumentError(
-                f"page_table[{batch}, {page}] is {table[batch, page]}, "
-                f"but k and v hold {all_pages} pages"
-            )
+    if not np.count_nonzero(outside):
+        return
+    in_use = np.arange(table.shape[1]) * page_size < np.array(kv_len)[:, None]
+    wrong = np.argwhere(outside & in_use)
+    if len(wrong):
+        batch, entry = wrong[0]
+        raise ArgumentError(
+            f"page_table[{batch}, {entry}] is {table[batch, entry]}, "
+            f"but k and v hold {all_pages} pages"
+        )
 
 
 def broadcast(name: str, array: Array, shape: tuple[int, ...], axes: str) -> Array:

@@ -48,7 +48,8 @@ class Config:
                     f"config.{name} must be an attnladder.Product, not {product!r}"
                 )
         for name in "block_q", "block_kv":
-            if len({getattr(self.qk, name), getattr(self.pv, name)} - {None}) > 1:
+            of_qk, of_pv = getattr(self.qk, name), getattr(self.pv, name)
+            if of_qk is not None and of_pv is not None and of_qk != of_pv:
                 raise ArgumentError(f"qk and pv differ in {name}, but one's result feeds the other")
 
     @property
@@ -63,8 +64,9 @@ class Config:
     def names_instruction(self) -> bool:
         return bool(self.qk.instruction or self.pv.instruction)
 
-    def allows(self, *kernel: str | int | None) -> bool:
-        """Whether a kernel with these two instructions, `block_q` and `block_kv` honours it."""
+    def allows(self, qk: str | None, pv: str | None, block_q: int, block_kv: int) -> bool:
+        """Whether a kernel with these two instructions and tile sizes is what this asks for."""
+        kernel = qk, pv, block_q, block_kv
         asked = self.qk.instruction, self.pv.instruction, self.block_q, self.block_kv
         return all(each in (None, own) for each, own in zip(asked, kernel, strict=True))
 

@@ -16,6 +16,7 @@ from attnladder.reference.core.formats import (
     FORMATS,
     FP8,
     Array,
+    DType,
     float_dtype,
     short_name,
     store_as,
@@ -33,27 +34,31 @@ def quantize(
         )
     if per not in ("tensor", "head"):
         raise ArgumentError(f"per is {per!r}; it must be 'tensor' or 'head'")
-    largest = FORMATS[dtype].largest
     if descale is None:
-        size = np.where(np.isfinite(x), np.abs(x), 0)
-        peak = (
-            size.max(initial=0)
-            if per == "tensor"
-            else _by_head(size, layout).max((2, 3), initial=0)
-        )
-        limits = FORMATS[F32].underflow, FORMATS[F32].largest
-        descale = np.where(peak > 0, np.clip(peak / largest, *limits), 1)
+        descale = _descale_that_fills(dtype, x, per, layout)
     descale = arguments.real_array("descale", descale).astype(F32)
     if not (descale > 0).all():
         raise ArgumentError("descale must be positive")
-    return store_as(x / _beside(x, descale, layout), dtype), descale
+    return store_as(x / _broadcastable(x, descale, layout), dtype), descale
+
+
+def _descale_that_fills(dtype: DType, x: Array, per: str, layout: str) -> Array:
+    """The descale with which x's largest finite magnitude is stored as the format's largest."""
+    size = np.where(np.isfinite(x), np.abs(x), 0)
+    if per == "tensor":
+        peak = size.max(initial=0)
+    else:
+        peak = _by_head(size, layout).max(axis=(2, 3), initial=0)
+    f32 = FORMATS[F32]
+    within_f32 = np.clip(peak / FORMATS[dtype].largest, f32.underflow, f32.largest)
+    return np.where(peak > 0, within_f32, 1)
 
 
 def dequantize(stored: Any, descale: Any = 1.0, *, layout: str = "bhsd") -> Array:
     """`stored * descale`, in f32."""
     stored = arguments.float_array("stored", stored)
     descale = arguments.real_array("descale", descale).astype(F32)
-    return np.asarray(stored.astype(F32) * _beside(stored, descale, layout))
+    return np.asarray(stored.astype(F32) * _broadcastable(stored, descale, layout))
 
 
 def hadamard_rotate(x: Any, *, seed: int = 0) -> Array:
@@ -63,7 +68,9 @@ def hadamard_rotate(x: Any, *, seed: int = 0) -> Array:
         raise ArgumentError(f"x has shape {x.shape}; its last axis must be of even size")
     dim, working = x.shape[-1], F64 if x.dtype == F64 else F32
     rotated = x.astype(working) * np.random.default_rng(seed).choice([-1, 1], dim).astype(working)
-    block = dim & -dim or 1  # the largest power of two that divides it: 96 is three blocks of 32
+    # The transform needs a power of two, so take the largest that divides the size: 96 is three
+    # blocks of 32. Each level replaces pairs that lie 2**level apart by their sum and difference.
+    block = math.gcd(dim, 1 << dim.bit_length())
     for level in range(block.bit_length() - 1):
         pairs = rotated.reshape(-1, 2, 1 << level)
         rotated = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1)
@@ -74,10 +81,11 @@ def _by_head(x: Array, layout: str) -> Array:
     return arguments.operand("a tensor with a scale per head", x, layout)
 
 
-def _beside(x: Array, descale: Array, layout: str) -> Array:
+def _broadcastable(x: Array, descale: Array, layout: str) -> Array:
     """A scalar or (batch, heads) descale, shaped to multiply `x`."""
-    batch, heads = _by_head(x, layout).shape[:2] if descale.ndim else (1, 1)
-    arguments.descale_view("descale", descale, batch, heads)  # the rules of `attention`
-    return (
-        np.expand_dims(descale, (2, 3) if layout == "bhsd" else (1, 3)) if descale.ndim else descale
-    )
+    if descale.ndim == 0:
+        arguments.descale_view("descale", descale, 1, 1)  # the rules of `attention`
+        return descale
+    batch, heads = _by_head(x, layout).shape[:2]
+    arguments.descale_view("descale", descale, batch, heads)
+    return descale[:, :, None, None] if layout == "bhsd" else descale[:, None, :, None]

@@ -7,6 +7,7 @@ from attnladder.reference.problem import Problem
 
 
 def cap(scores: Array, softcap: float) -> Array:
+    """Squeeze the scores smoothly into (-softcap, softcap). A softcap of 0 leaves them alone."""
     return softcap * np.tanh(scores / softcap) if softcap else scores
 
 
@@ -27,5 +28,8 @@ def logits(
 
 
 def finite_or_zero(row_max: Array) -> Array:
-    """The shift to take from a row's logits. An empty row has max -inf, and -inf - -inf is NaN."""
+    """What to subtract from a row's logits before exp: its max, or 0 if it sees no key.
+
+    Such a row's logits and max are all -inf, and their difference would be NaN.
+    """
     return np.where(row_max == -np.inf, 0, row_max)

@@ -149,7 +149,10 @@ class KVCache:
         batch = self._batch(requests)
         if np.shape(q)[:1] != (len(batch),):
             raise ArgumentError(f"q must have a batch of {len(batch)}, one for each request")
-        queries = np.shape(q)[1 if options.get("layout") == "bshd" else 2] if np.ndim(q) == 4 else 0
+        swapped = options.get("layout") == "bshd"
+        queries = 0  # if q has the wrong axes, `attention` will say so
+        if np.ndim(q) == 4:
+            queries = np.shape(q)[1 if swapped else 2]
         if causal and "past_len" not in options and any(each.length < queries for each in batch):
             raise ArgumentError(
                 f"q has {queries} tokens, more than a request holds; `append` first"
@@ -159,7 +162,6 @@ class KVCache:
         )
         for row, request in zip(table, batch, strict=True):
             row[: len(request.pages)] = request.pages
-        swapped = options.get("layout") == "bshd"
         return attention(
             q,
             *(pool.swapaxes(1, 2) if swapped else pool for pool in self._pools.values()),
@@ -214,10 +216,13 @@ class KVCache:
         return -(-tokens // self._page_size)
 
     def _pages_needed(self, batch: list[_Request], tokens: int) -> int:
+        """The free pages that appending takes: the new ones, and copies of the shared ones."""
         added = sum(self._pages_for(each.length + tokens) - len(each.pages) for each in batch)
+        # A request whose last page is part-filled writes into it, and must first have its own copy.
+        # If all that hold the page write, the last of them keeps the original.
         writers = Counter(each.pages[-1] for each in batch if each.length % self._page_size)
-        # Each writer copies a shared page, but for the last, if it is then the only holder.
-        return added + sum(min(count, self._holders[page] - 1) for page, count in writers.items())
+        copies = sum(min(count, self._holders[page] - 1) for page, count in writers.items())
+        return added + copies
 
     def _take_page(self) -> int:
         page = self._free.pop()

@@ -134,12 +134,15 @@ def flash_attn_with_kvcache(
                 )
         positions = kv_len[:, None] + np.arange(k.shape[1])
         if cos is not None:
-            advances = bool(causal or options["window"])  # or else all queries stand together
-            of_queries = kv_len[:, None] + np.arange(queries) * advances
+            # FlashAttention gives each query its own position only under causal or a window.
+            # Otherwise it rotates them all as it does the first.
+            step = 1 if causal or options["window"] else 0
+            of_queries = kv_len[:, None] + step * np.arange(queries)
             inputs["q"] = _rotate(inputs["q"], cos, sin, of_queries, rotary_interleaved)
             k = foreign.like(k, _rotate(new_k, cos, sin, positions, rotary_interleaved))
         _append((k_cache, v_cache), (k, v), positions, table)
-        used = slice(batch if table is None else None)
+        # Read the caches again: those on a device were copied to the host before they changed.
+        used = slice(0, batch) if table is None else slice(None)
         inputs.update(k=foreign.to_numpy(k_cache)[used], v=foreign.to_numpy(v_cache)[used])
 
     out, lse = _attend(**inputs, **options, rung=rung)
@@ -161,7 +164,11 @@ def _attend(
 
 
 def _alibi(slopes: Array, problem: Problem) -> Array | None:
-    """-slope * distance. It is constant along diagonals, so it is a view of one line a head."""
+    """The ALiBi bias, `-slope * abs(j - (i + past_len))`, as (batch, heads, queries, keys).
+
+    It depends only on `j - i`. So each head needs one line of numbers, and each query's row is a
+    window of that line, one step to the left of the row before.
+    """
     if slopes.shape not in ((problem.heads,), (problem.batch, problem.heads)):
         raise ArgumentError(
             f"alibi_slopes has shape {slopes.shape}; it must be (heads,) or (batch, heads)"
@@ -196,9 +203,10 @@ def _rotate(x: Array, cos: Array, sin: Array, positions: Array, interleaved: boo
 
 def _append(caches: Any, entries: Any, positions: Array, table: Any) -> None:
     """Written through the caller's own library, so that a cache on a device is updated too."""
-    pages, slots = np.divmod(positions, caches[0].shape[1])
+    table_columns, slots = np.divmod(positions, caches[0].shape[1])
     batches = np.arange(len(positions))[:, None]
-    pages = batches + pages if table is None else np.asarray(table, np.int64)[batches, pages]
+    table = batches if table is None else np.asarray(table, np.int64)  # or each has its own row
+    pages = table[batches, table_columns]
     for cache, new in zip(caches, entries, strict=True):
         if foreign.library_of(cache) == "jax":
             raise ArgumentTypeError(

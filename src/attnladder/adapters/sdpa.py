@@ -88,7 +88,8 @@ def scaled_dot_product_attention(
         rung=rung,
         **given(**mask_or_bias(mask)),
     )
-    return foreign.like(query, out.reshape((*batch, *out.shape[1:])[-rank:]))
+    unfolded = (*batch, *out.shape[1:])
+    return foreign.like(query, out.reshape(unfolded[-rank:]))  # 2-D inputs have no axis of heads
 
 
 def from_sdpa(kernel: Kernel) -> Adapted:
