@@ -52,7 +52,7 @@ def steps(site):
     tests = [line for line in listed["output"].splitlines() if line.startswith(ON_DEVICE)]
     jobs = {test.partition("::")[2]: (*PYTEST, test) for test in tests}
     first = {name: jobs.pop(name) for name in list(jobs) if name.startswith(FIRST_TESTS)}
-    compare = sys.executable, "-P", "tests/support/compare_instructions.py"
+    compare = sys.executable, "-P", "tests/support/gpu/compare_instructions.py"
     sound = []
     for tested in in_parallel({**first, "instructions": compare}, TRIED_BY):
         yield tested

@@ -10,7 +10,7 @@ import numpy as np
 
 from attnladder import foreign
 from attnladder.api import attention
-from attnladder.reference.core import arguments, fp8
+from attnladder.reference.core import arguments, quantization
 from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import F32, FP8, Array, float_dtype, short_name
 from attnladder.reference.core.memory import require_memory
@@ -201,8 +201,8 @@ class KVCache:
             if stored is not array and (np.isinf(stored) & np.isfinite(array)).any():
                 raise ArgumentError(f"{name} holds a value too large for {short_name(self._dtype)}")
             return stored
-        descale = self._descales[name]
-        return fp8.quantize(array, self._dtype, descale=1 if descale is None else descale)[0]
+        descale = 1 if self._descales[name] is None else self._descales[name]
+        return quantization.quantize(array, self._dtype, descale=descale)[0]
 
     def _request(self, name: int) -> _Request:
         if arguments.integer("a request", name) not in self._requests:

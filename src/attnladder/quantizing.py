@@ -3,7 +3,7 @@
 from typing import Any
 
 from attnladder import foreign
-from attnladder.reference.core import fp8
+from attnladder.reference.core import quantization
 
 
 def quantize(
@@ -22,14 +22,14 @@ def quantize(
         `(stored, descale)`. The descale is f32, in the shape that `attention` takes.
     """
     inputs = foreign.operands(x=x, descale=descale)
-    stored, descale = fp8.quantize(**inputs, dtype=dtype, per=per, layout=layout)
+    stored, descale = quantization.quantize(**inputs, dtype=dtype, per=per, layout=layout)
     return foreign.like(x, stored), foreign.like(x, descale)
 
 
 def dequantize(stored: Any, descale: Any = 1.0, *, layout: str = "bhsd") -> Any:
     """The inverse of `quantize`: `stored * descale`, in f32."""
     inputs = foreign.operands(stored=stored, descale=descale)
-    return foreign.like(stored, fp8.dequantize(**inputs, layout=layout))
+    return foreign.like(stored, quantization.dequantize(**inputs, layout=layout))
 
 
 def hadamard_rotate(x: Any, *, seed: int = 0) -> Any:
@@ -38,4 +38,4 @@ def hadamard_rotate(x: Any, *, seed: int = 0) -> Any:
     The rotation is orthogonal: give Q and K the same seed, and `q.k` does not change. The result is
     f32, or f64 if `x` is, so that nothing is rounded twice on the way to FP8.
     """
-    return foreign.like(x, fp8.hadamard_rotate(**foreign.operands(x=x), seed=seed))
+    return foreign.like(x, quantization.hadamard_rotate(**foreign.operands(x=x), seed=seed))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from attnladder.reference.core.formats import E4M3FN, F16, F32, Array
-from attnladder.reference.core.fp8 import dequantize, hadamard_rotate, quantize
 from attnladder.reference.core.precision import Precision
+from attnladder.reference.core.quantization import dequantize, hadamard_rotate, quantize
 from attnladder.reference.exact import exact
 from attnladder.reference.online import online
 from attnladder.reference.problem import Problem

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.core import fp8
+from attnladder.reference.core import quantization
 from attnladder.reference.core.formats import DType
 from attnladder.reference.problem import Problem
 
@@ -28,7 +28,7 @@ def quantised(problem: Problem, dtype: DType) -> Problem:
     for name in "qkv":
         stored = getattr(problem, name)
         if stored.dtype != dtype:
-            stored, options[f"{name}_descale"] = fp8.quantize(stored, dtype, per="head")
+            stored, options[f"{name}_descale"] = quantization.quantize(stored, dtype, per="head")
         options[name] = stored
     return Problem(**options)
 

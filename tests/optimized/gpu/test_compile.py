@@ -10,7 +10,7 @@ from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16,
 from attnladder.reference.problem import Problem
 from support import ROOT
 from support.cases import MFMA_RUNGS, mfma_plan, operand_dtype, qkv
-from support.toolchains import CROSS_LANE, compile_cuda, compile_hip
+from support.gpu.toolchains import CROSS_LANE, compile_cuda, compile_hip
 
 pytestmark = pytest.mark.slow
 every_rung = pytest.mark.parametrize("rung", MFMA_RUNGS)

@@ -7,7 +7,7 @@ from attnladder.optimized.gpu.plans import GPU_RUNGS
 from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32
 from attnladder.reference.problem import Problem
 from support.cases import qkv
-from support.toolchains import compile_cuda
+from support.gpu.toolchains import compile_cuda
 
 pytestmark = pytest.mark.slow
 MMA, MMA_FP8, WGMMA, WGMMA_FP8 = "cuda-mma", "cuda-mma-fp8", "cuda-wgmma", "cuda-wgmma-fp8"

@@ -10,7 +10,7 @@ from attnladder.optimized.gpu import sources
 from attnladder.optimized.gpu.nvidia import comparison
 from attnladder.reference.core.formats import E4M3FN, F32
 from attnladder.reference.lanes.instructions import INSTRUCTIONS
-from support.toolchains import compile_cuda
+from support.gpu.toolchains import compile_cuda
 
 FP8 = "MMA_F32_16x8x32_F8E4M3FN", "WGMMA_F32_64x64x32_F8E4M3FN"
 

@@ -16,7 +16,7 @@ from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, F16, F64, 
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
 from support.cases import qkv
-from support.fake_cupy import FakeCupy
+from support.gpu.fake_cupy import FakeCupy
 
 
 @pytest.fixture

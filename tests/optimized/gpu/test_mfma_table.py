@@ -2,9 +2,10 @@
 
 import pytest
 
-from support import ROOT, mfma_table
+from support import ROOT
 from support.cases import MFMA_RUNGS
-from support.toolchains import CROSS_LANE
+from support.gpu import mfma_table
+from support.gpu.toolchains import CROSS_LANE
 
 pytestmark = pytest.mark.slow
 
@@ -20,4 +21,4 @@ def test_the_compiler_and_the_emulator_count_alike(rung, size):
 def test_the_page_is_current():
     page = (ROOT / "docs/mfma.md").read_text()
     for table in mfma_table.tables():
-        assert table in page, f"run support.mfma_table, and update the page:\n{table}"
+        assert table in page, f"run support.gpu.mfma_table, and update the page:\n{table}"

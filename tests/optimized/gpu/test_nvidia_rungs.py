@@ -12,7 +12,6 @@ from attnladder.optimized.gpu.launch import EMULATED_GPU
 from attnladder.optimized.gpu.nvidia.wgmma import rungs as wgmma
 from attnladder.reference.core.formats import BF16, E4M3FN, E5M2, F16, F32
 from attnladder.reference.problem import Problem
-from support import nvidia
 from support.cases import (
     assert_rung_is_right,
     emulate_and_check,
@@ -20,6 +19,7 @@ from support.cases import (
     operand_dtype,
     qkv,
 )
+from support.gpu import nvidia
 
 MMA, MMA_FP8, WGMMA, WGMMA_FP8 = "cuda-mma", "cuda-mma-fp8", "cuda-wgmma", "cuda-wgmma-fp8"
 every_rung = pytest.mark.parametrize("rung", [MMA, MMA_FP8, WGMMA, WGMMA_FP8])

@@ -9,8 +9,8 @@ import attnladder as al
 from attnladder.optimized.gpu.plans import GPU_RUNGS
 from attnladder.optimized.gpu.runtime import device
 from attnladder.reference.oracle.contract import FEATURES
-from support import nvidia
 from support.cases import assert_rung_is_right, random_case
+from support.gpu import nvidia
 
 if reason := device.why_none():
     pytest.skip(reason, allow_module_level=True)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from attnladder.reference.core.formats import BF16, E4M3FN, F32, F64, FORMATS, Array
-from attnladder.reference.core.fp8 import quantize
 from attnladder.reference.core.precision import Precision
+from attnladder.reference.core.quantization import quantize
 from attnladder.reference.oracle.contract import Contract, declare
 from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.probes.patterns import identity

@@ -1,6 +1,6 @@
 """The tables of docs/mfma.md: what one tile costs one wave, on each MFMA rung at head size 64.
 
-Usage: PYTHONPATH=tests .venv/bin/python -m support.mfma_table
+Usage: PYTHONPATH=tests .venv/bin/python -m support.gpu.mfma_table
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from functools import cache
 from attnladder.optimized.gpu.emulated import emulate
 from attnladder.reference.problem import Problem
 from support.cases import MFMA_RUNGS, mfma_plan, operand_dtype, qkv
-from support.toolchains import CROSS_LANE, HipKernel, compile_hip
+from support.gpu.toolchains import CROSS_LANE, HipKernel, compile_hip
 
 SIZES, DIM, BLOCK_KV, WAVES = (16, 32), 64, 64, 4
 
