@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import (
     F16,
     F32,
@@ -58,19 +59,19 @@ class Precision:
             if (spelling := getattr(self, stage)) is not None:
                 object.__setattr__(self, stage, float_dtype(spelling, f"precision.{stage}"))
         if self.probs_scale is not None and not 0 < self.probs_scale < math.inf:
-            raise ValueError(f"precision.probs_scale is {self.probs_scale}; it must be positive")
+            raise ArgumentError(f"precision.probs_scale is {self.probs_scale}; it must be positive")
         bits = self.product_bits
         if bits is not None and arguments.integer("precision.product_bits", bits) < 1:
-            raise ValueError("precision.product_bits must be at least 1")
+            raise ArgumentError("precision.product_bits must be at least 1")
         if self.logit_roundings < 1:
-            raise ValueError("precision.logit_roundings must be at least 1")
+            raise ArgumentError("precision.logit_roundings must be at least 1")
 
     def resolve(self, problem: Problem) -> "Precision":
         """This precision with the defaults filled in for `problem`."""
         accumulator = _first(self.accumulator, F64 if problem.q.dtype == F64 else F32)
         probs = _first(self.probs, coarsest(problem.q.dtype, accumulator))
         if (self.probs_scale or 1) > FORMATS[probs].largest:
-            raise ValueError(
+            raise ArgumentError(
                 f"precision.probs_scale is {self.probs_scale:g}, but P is held in "
                 f"{FORMATS[probs].name}, which ends at {FORMATS[probs].largest:g}"
             )
@@ -129,11 +130,13 @@ def as_precision(declared: Any, q_dtype: DType, v_dtype: DType) -> Precision:
     if isinstance(declared, Mapping):
         return Precision(**declared)
     if not isinstance(declared, str):
-        raise TypeError(f"precision must be a Precision or a preset's name, not {declared!r}")
+        raise ArgumentTypeError(
+            f"precision must be a Precision or a preset's name, not {declared!r}"
+        )
     named = presets(q_dtype, v_dtype)
     if declared not in named:
         names = ", ".join(named)
-        raise ValueError(f"precision is {declared!r}; for this Q the presets are {names}")
+        raise ArgumentError(f"precision is {declared!r}; for this Q the presets are {names}")
     return named[declared]
 
 

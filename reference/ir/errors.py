@@ -1,6 +1,8 @@
-"""Places in the source text, and the error that names one."""
+"""Places in the source text, and what can be wrong with IR."""
 
 from dataclasses import dataclass
+
+from attnladder.reference.core.errors import AttnladderError
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Location:
         return f"{self.file}:{self.line}:{self.column}"
 
 
-class IRError(ValueError):
+class IRError(AttnladderError, ValueError):
     """IR that cannot be read or run. `line` and `column` count from 1."""
 
     def __init__(self, location: Location, reason: str) -> None:
@@ -25,7 +27,14 @@ class IRError(ValueError):
         return f"{self.file}:{self.line}:{self.column}: {self.reason}"
 
 
-class Unsupported(ValueError):
+class Invalid(AttnladderError, ValueError):
+    """An op, or what it was given, makes no sense. The parser or the interpreter adds its place.
+
+    They pass on any error that is not ours, such as NumPy's own `ValueError`, since that is a bug.
+    """
+
+
+class Unsupported(AttnladderError, ValueError):
     """Valid IR that we cannot run. It is an error only where a function's results need it."""
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import Array
 from attnladder.reference.lanes.display import html_table
 from attnladder.reference.lanes.instructions import Instruction
@@ -44,7 +45,7 @@ class Chain:
 
 def chain(first: Instruction, second: Instruction) -> Chain:
     if (first.vendor, first.d.lanes) != (second.vendor, second.d.lanes):
-        raise ValueError(f"{first.name} and {second.name} do not run on the same set of lanes")
+        raise ArgumentError(f"{first.name} and {second.name} do not run on the same set of lanes")
     result, operand = first.d, second.a
     if first.vendor == "AMD" and second.b is not None:
         result, operand = first.d.transposed(), second.b.transposed()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.files import load_arrays, save_arrays
 from attnladder.reference.core.formats import FORMATS, Array, float_dtype, short_name
 from attnladder.reference.core.precision import Precision
@@ -135,12 +136,12 @@ class Case:
         try:
             record = json.loads(arrays["case"].tobytes())
             if record["version"] != FILE_VERSION:
-                raise ValueError(f"it has version {record['version']}, not {FILE_VERSION}")
+                raise ArgumentError(f"it has version {record['version']}, not {FILE_VERSION}")
             return cls._from_record(record, arrays, "")
         except KeyError as error:
-            raise ValueError(f"{path} is not a saved case: it lacks {error}") from None
+            raise ArgumentError(f"{path} is not a saved case: it lacks {error}") from None
         except (ValueError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} cannot be read as a saved case: {error}") from None
+            raise ArgumentError(f"{path} cannot be read as a saved case: {error}") from None
 
     @classmethod
     def _from_record(cls, record: Any, arrays: dict[str, Array], prefix: str) -> "Case":
@@ -158,7 +159,7 @@ class Case:
             earlier=record["earlier"] and cls._from_record(record["earlier"], arrays, "earlier_"),
         )
         if case.strides not in LAYOUTS or case.convention not in (None, *CONVENTIONS):
-            raise ValueError("its strides or its convention is unknown")
+            raise ArgumentError("its strides or its convention is unknown")
         case.precision.resolve(case.problem)  # checks every argument
         return case
 

@@ -12,6 +12,7 @@ import numpy as np
 from attnladder import foreign
 from attnladder.adapters.adapted import Adapted
 from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import Array, DType, short_name
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
@@ -118,7 +119,7 @@ def replay(
 
 def _recipes(contract: Contract, arrays: str, seed: int) -> list[Recipe]:
     if arguments.integer("seed", seed) < 0:
-        raise ValueError(f"seed is {seed}; it cannot be negative")
+        raise ArgumentError(f"seed is {seed}; it cannot be negative")
     # On a device, the gaps of the far layout would be gigabytes of real memory.
     possible = recipes(contract, seed)
     return [each for each in possible if each.strides != "far" or arrays in _ON_THE_HOST]
@@ -130,11 +131,13 @@ def _fitted(contract: Contract, kernel: Kernel) -> Contract:
 
 def _subject(kernel: Kernel, arrays: str, *dtypes: DType) -> Subject:
     if not callable(kernel):
-        raise TypeError(f"kernel must be a function of q, k and v, not {type(kernel).__name__}")
+        raise ArgumentTypeError(
+            f"kernel must be a function of q, k and v, not {type(kernel).__name__}"
+        )
     subject = Subject(kernel, foreign.converter(arrays), _as_array)
     for dtype in dtypes:  # JAX narrows float64 unless it is told not to
         if subject.to_numpy(subject.from_numpy(np.zeros(1, dtype))).dtype != dtype:
-            raise ValueError(f"{arrays} arrays cannot hold {short_name(dtype)} here")
+            raise ArgumentError(f"{arrays} arrays cannot hold {short_name(dtype)} here")
     return replace(subject, bshd=isinstance(kernel, Adapted) and kernel.bshd)
 
 

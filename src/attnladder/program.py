@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnladder import hints, rungs
+from attnladder.reference.core.errors import ArgumentTypeError, RefusalError
 from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Function, Value
@@ -85,7 +86,7 @@ class Program:
         if rung not in ("auto", "exact", INTERPRETER):
             rungs.named(rung)
             if reason := self.why_not_lifted():
-                raise ValueError(
+                raise RefusalError(
                     f"rung {rung!r} cannot take this program: {reason}. "
                     "These can: exact, interpreter"
                 )
@@ -120,7 +121,7 @@ class Program:
         A pass that does not apply changes nothing, and says why in the new program's `notes`.
         """
         if not all(isinstance(each, str) for each in passes):
-            raise TypeError("each pass is a str; for a list of them, write opt(*passes)")
+            raise ArgumentTypeError("each pass is a str; for a list of them, write opt(*passes)")
         done = run_steps(self.function, read_steps(",".join(passes)))
         # Reading the text back verifies the new ops, and makes names and lines match `str`.
         function = read_function(to_text(done.function), "<after the passes>", self.name)
@@ -171,7 +172,9 @@ def _owned(result: Array, arguments: list[Array]) -> Array:
 def parse(text: str, *, func: str | None = None) -> Program:
     """Read MLIR text. `func` names the function; the default is the first with attention."""
     if not isinstance(text, str):
-        raise TypeError(f"parse takes a str, not {type(text).__name__}; `load` takes a path")
+        raise ArgumentTypeError(
+            f"parse takes a str, not {type(text).__name__}; `load` takes a path"
+        )
     return Program(read_function(text, "<text>", func))
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from attnladder.reference.ir.errors import Invalid
+
 
 class Variable(NamedTuple):
     kind: str  # "d" for a loop, "s" for a symbol
@@ -70,7 +72,7 @@ class ComputedMap(_Named):
             if isinstance(expression, Arithmetic):
                 left, right = value(expression.left), value(expression.right)
                 if expression.operator in PRODUCTS[1:] and right <= 0:
-                    raise ValueError(f"its map takes `{expression.operator}` by {right}")
+                    raise Invalid(f"its map takes `{expression.operator}` by {right}")
                 return OPERATORS[expression.operator](left, right)
             return expression
 

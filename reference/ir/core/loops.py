@@ -12,6 +12,7 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.affine_maps import AffineMap, ComputedMap, Variable
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import Shape
+from attnladder.reference.ir.errors import Invalid
 
 Map = AffineMap | ComputedMap
 
@@ -22,18 +23,18 @@ INDEX = np.dtype(np.int64)
 
 def checked_maps(op: Op, maps: Any) -> list[Map]:
     if not isinstance(maps, list) or len(maps) != len(op.operands):
-        raise ValueError(f"`indexing_maps` must list {len(op.operands)} maps, one an operand")
+        raise Invalid(f"`indexing_maps` must list {len(op.operands)} maps, one an operand")
     for map, operand in zip(maps, op.operands, strict=True):
         if not isinstance(map, Map) or map.symbols:
-            raise ValueError(f"the map of {operand.name} must be an affine_map without symbols")
+            raise Invalid(f"the map of {operand.name} must be an affine_map without symbols")
         if map.loops != maps[0].loops:
-            raise ValueError("its maps differ in their number of loops")
+            raise Invalid("its maps differ in their number of loops")
         if map.loops > MAX_LOOPS:
-            raise ValueError(f"it has more than {MAX_LOOPS} loops")
+            raise Invalid(f"it has more than {MAX_LOOPS} loops")
         if not operand.type.ranked:
-            raise ValueError(f"{operand.name} must have a known number of axes")
+            raise Invalid(f"{operand.name} must have a known number of axes")
         if len(map.results) != len(operand.type.shape):
-            raise ValueError(
+            raise Invalid(
                 f"{operand.name} has {len(operand.type.shape)} axes, "
                 f"but its map has {len(map.results)} results"
             )
@@ -45,7 +46,7 @@ def indexing_maps(op: Op) -> list[AffineMap]:
     maps = checked_maps(op, op.attribute("indexing_maps"))
     plain = [map for map in maps if isinstance(map, AffineMap)]
     if len(plain) < len(maps):
-        raise ValueError("each of its maps must be an affine_map whose results are loops or 0")
+        raise Invalid("each of its maps must be an affine_map whose results are loops or 0")
     return plain
 
 
@@ -67,7 +68,7 @@ def loop_sizes(op: Op, shapes: Sequence[Shape], maps: Sequence[Map] = ()) -> dic
                 continue
             told_by.setdefault(loop, f"axis {axis} of {operand.name}")
             if sizes.setdefault(loop, size) != size:
-                raise ValueError(
+                raise Invalid(
                     f"axis {axis} of {operand.name} has size {size}, but {told_by[loop]} "
                     f"has size {sizes[loop]}, and loop d{loop} runs over both"
                 )
@@ -81,7 +82,7 @@ def along_loops(array: Array, map: AffineMap, loops: Sequence[int], sizes: dict[
     """
     shape = [sizes[loop] for loop in loops]
     if all(shape) and not array.size:
-        raise ValueError("it reads index 0 of an empty axis")
+        raise Invalid("it reads index 0 of an empty axis")
     strides = [
         sum(stride for stride, each in zip(array.strides, map.results, strict=True) if each == loop)
         for loop in loops
@@ -110,7 +111,7 @@ def positions(map: Map, loops: Sequence[range], shape: Sequence[int]) -> tuple[A
     for axis, (index, size) in enumerate(zip(indices, shape, strict=True)):
         for extreme in (np.min(index), np.max(index)):
             if not 0 <= extreme < size:
-                raise ValueError(f"a map gives index {extreme} for axis {axis}, of size {size}")
+                raise Invalid(f"a map gives index {extreme} for axis {axis}, of size {size}")
     return (*indices, ...)
 
 
@@ -123,4 +124,4 @@ def each_point(loops: Sequence[range]) -> Iterator[tuple[int, ...]]:
 
 def require_few_trips(trips: int) -> None:
     if trips > MAX_TRIPS:
-        raise ValueError(f"it would take more than {MAX_TRIPS:,} steps, one after the other")
+        raise Invalid(f"it would take more than {MAX_TRIPS:,} steps, one after the other")

@@ -13,8 +13,17 @@ import numpy as np
 from attnladder.reference.core.formats import Array, DType
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.core.views import stored as stored
+from attnladder.reference.ir.core.types import shape_text
+from attnladder.reference.ir.errors import Invalid
 
 LIVE_COPIES = 4  # an op's operands and temporaries are in memory beside its result
+
+
+def broadcast(array: Array, shape: Sequence[int]) -> Array:
+    """A view that repeats `array`. It takes no memory, but NumPy must be able to count it."""
+    if math.prod(size or 1 for size in shape) * array.itemsize >= 2**63:
+        raise Invalid(f"a {shape_text(shape)} has too many elements")
+    return np.broadcast_to(array, shape)
 
 
 def strided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
@@ -35,10 +44,19 @@ def cast(array: Array, dtype: DType) -> Array:
     return _expanded(compact.astype(dtype), array.shape)
 
 
+def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """NumPy's rule. Dynamic sizes that do not fit each other first show here, at run time."""
+    try:
+        return np.broadcast_shapes(*map(tuple, shapes))
+    except ValueError:
+        listed = ", ".join(map(shape_text, shapes))
+        raise Invalid(f"its operands' shapes do not broadcast: {listed}") from None
+
+
 def elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
+    shape = broadcast_shape(*(array.shape for array in arrays))
     compact = [stored(array) for array in arrays]
     make_room(np.broadcast_shapes(*(array.shape for array in compact)), arrays[-1].dtype)
-    shape = np.broadcast_shapes(*(array.shape for array in arrays))
     return _expanded(np.asarray(function(*compact)), shape)
 
 
@@ -55,6 +73,8 @@ def reshape_view(array: Array, shape: Sequence[int]) -> Array | None:
 
 
 def reshape(array: Array, shape: Sequence[int]) -> Array:
+    if math.prod(shape) != array.size and -1 not in shape:
+        raise Invalid(f"a {shape_text(array.shape)} cannot be reshaped to {list(shape)}")
     view = reshape_view(array, shape)
     if view is not None:
         return view
@@ -75,7 +95,9 @@ def writable(array: Array) -> Array:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if a.shape[-1] != b.shape[-2]:
+        raise Invalid(f"a {shape_text(a.shape)} cannot be multiplied by a {shape_text(b.shape)}")
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     make_room((*batch, a.shape[-2], b.shape[-1]), a.dtype)
     # BLAS wants a unit stride in each matrix, and NumPy is many times slower without it.
     a, b = (x if x.itemsize in x.strides[-2:] else contiguous(x) for x in (a, b))
@@ -106,7 +128,11 @@ def contract(a: Array, b: Array, axes: Sequence[int]) -> Array:
 
 def reduce(function: np.ufunc, array: Array, axes: Sequence[int]) -> Array:
     """Reduce over `axes`, and keep them with length 1."""
-    empty: Any = {"initial": -np.inf} if function is np.maximum and not array.size else {}
+    empty: Any = {}
+    if function.identity is None and not all(array.shape[axis] for axis in axes):
+        if function not in (np.maximum, np.fmax) or array.dtype.kind != "f":
+            raise Invalid(f"it reduces a {shape_text(array.shape)} along an empty axis")
+        empty = {"initial": -np.inf}  # the max of a row without keys
     # NumPy sums pairwise only along contiguous memory, and a running sum drifts.
     return np.asarray(function.reduce(contiguous(array), tuple(axes), keepdims=True, **empty))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from attnladder.reference.ir.core.attributes import Constant
 from attnladder.reference.ir.core.types import Type
-from attnladder.reference.ir.errors import IRError, Location
+from attnladder.reference.ir.errors import Invalid, IRError, Location
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class Op:
 
     def attribute(self, name: str) -> Any:
         if name not in self.attributes:
-            raise ValueError(f"the attribute `{name}` is missing")
+            raise Invalid(f"the attribute `{name}` is missing")
         return self.attributes[name]
 
     def integer(self, name: str) -> int:
@@ -100,7 +100,7 @@ class Function:
 
 def integer_list(name: str, attribute: Any) -> list[int]:
     if not isinstance(attribute, list):
-        raise ValueError(f"`{name}` must be a list of integers")
+        raise Invalid(f"`{name}` must be a list of integers")
     return [_integer(name, item) for item in attribute]
 
 
@@ -108,7 +108,7 @@ def _integer(name: str, attribute: Any) -> int:
     if isinstance(attribute, Constant) and not attribute.type.is_tensor:
         attribute = attribute.data.item()
     if type(attribute) is not int:
-        raise ValueError(f"`{name}` must hold integers")
+        raise Invalid(f"`{name}` must hold integers")
     return attribute
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from attnladder.reference.core import formats
 from attnladder.reference.core.formats import DType
-from attnladder.reference.ir.errors import Unsupported
+from attnladder.reference.ir.errors import Invalid, Unsupported
 
 Shape = tuple[int | None, ...]  # None is a dynamic size, written `?`
 
@@ -72,7 +72,7 @@ class Type:
     def static_shape(self) -> tuple[int, ...]:
         sizes = tuple(size for size in self.shape if size is not None)
         if len(sizes) < len(self.shape) or not self.ranked:
-            raise ValueError(f"{self} must have no dynamic size")
+            raise Invalid(f"{self} must have no dynamic size")
         return sizes
 
     def admits(self, shape: Sequence[int | None]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Function
@@ -16,7 +17,7 @@ def bind(function: Function, given: Sequence[Any]) -> list[Array]:
     """Logical arrays of the declared types. One that is so already is not copied."""
     declared = [argument.type for argument in function.body.arguments]
     if len(given) != len(declared):
-        raise TypeError(
+        raise ArgumentTypeError(
             f"@{function.name} takes {len(declared)} arguments but got {len(given)}: "
             f"({', '.join(map(str, declared))})"
         )
@@ -31,7 +32,9 @@ def _converted(name: str, array: Array, type: Type) -> Array:
         return array
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
         hint = "; save bf16 and FP8 as float32" if array.dtype.kind == "V" else ""
-        raise TypeError(f"{name} has dtype {array.dtype}, which does not hold real numbers{hint}")
+        raise ArgumentTypeError(
+            f"{name} has dtype {array.dtype}, which does not hold real numbers{hint}"
+        )
     with np.errstate(all="ignore"):
         converted = numerics.cast(array, type.dtype)
         before = numerics.stored(array)
@@ -41,7 +44,7 @@ def _converted(name: str, array: Array, type: Type) -> Array:
         else:
             changed = after != before
     if changed.any():
-        raise ValueError(f"{name} holds {before[changed][0]}, which does not fit {type.element}")
+        raise ArgumentError(f"{name} holds {before[changed][0]}, which does not fit {type.element}")
     return converted
 
 
@@ -55,7 +58,7 @@ def _shaped(name: str, array: Array, type: Type) -> Array:
         if array.ndim == 1 and array.size >= buffer_size(type):
             return in_buffer(np.ascontiguousarray(array), type)
         flat = f", or a flat buffer of at least {buffer_size(type)} elements"
-    raise ValueError(
+    raise ArgumentError(
         f"{name} has shape {shape_text(array.shape)}, but must be {shape_text(type.shape)}{flat}"
     )
 

@@ -7,9 +7,7 @@ from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.dialects.shared.constants import known_integer
 from attnladder.reference.ir.dialects.upstream import linalg
 from attnladder.reference.ir.inputs.sizes import Sizes
-from attnladder.reference.ir.ops.constraints import (
-    axis_terms,
-)
+from attnladder.reference.ir.ops.constraints import axis_terms
 from attnladder.reference.ir.ops.definition import MOVES_DATA, Role
 from attnladder.reference.ir.ops.indices import INDEX
 

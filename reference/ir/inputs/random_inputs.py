@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.ir.core import numerics
@@ -113,7 +114,7 @@ def chosen_sizes(function: Function, dims: Dims, lengths: Container[Value]) -> S
     sizes, default = Sizes(function), DEFAULT_SIZE
     if isinstance(dims, Mapping):
         if unknown := set(dims) - set(dynamic):
-            raise ValueError(
+            raise ArgumentError(
                 f"dims names {min(map(str, unknown))}; the arguments are {list(dynamic)}"
             )
         for name, given in dims.items():
@@ -131,7 +132,9 @@ def _sizes(given: Any, count: int, owner: str) -> list[int]:
     given = DEFAULT_SIZE if given is None else given
     sizes = list(map(operator.index, given if np.ndim(given) else [given] * count))
     if len(sizes) != count:
-        raise ValueError(f"dims gives {len(sizes)} sizes, but {owner} has {count} dynamic ones")
+        raise ArgumentError(f"dims gives {len(sizes)} sizes, but {owner} has {count} dynamic ones")
     if min(sizes, default=0) < 0:
-        raise ValueError(f"dims holds {min(sizes)}; a size cannot be negative")
+        raise ArgumentError(f"dims holds {min(sizes)}; a size cannot be negative")
+    if max(sizes, default=0) >= 2**63:
+        raise ArgumentError(f"dims holds {max(sizes)}, which is too large for a size")
     return sizes

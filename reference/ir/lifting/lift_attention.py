@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.errors import AttnladderError
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value, clone, remove_unused
 from attnladder.reference.ir.dialects.fused import fused_op
@@ -69,7 +70,7 @@ def lift_attention(function: Function, *, only_unfused: bool = False) -> Lifted:
                 fusions += [(each, block) for each in _fusions(op, graph, lifted, only_unfused)]
         except Obstacle as obstacle:
             lifted.obstacles.append(str(obstacle))
-        except (ValueError, MemoryError, RecursionError) as error:  # too large, or too deep
+        except (AttnladderError, MemoryError, RecursionError) as error:  # too large, or too deep
             lifted.obstacles.append(f"{op.location}: {op.name} cannot be followed back: {error}")
         if op.name == fused_op.ATTENTION:  # as `opt` printed it
             before = _alone([originals[op]], originals[op].results, op)

@@ -10,13 +10,14 @@ from itertools import islice
 
 import numpy as np
 
+from attnladder.reference.core.errors import AttnladderError
 from attnladder.reference.ir.core.attributes import Constant
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value, remove_unused
 from attnladder.reference.ir.core.types import Type
 from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.dialects.iree import hal
 from attnladder.reference.ir.dialects.upstream import slices
-from attnladder.reference.ir.errors import IRError, Unsupported, UnsupportedIR
+from attnladder.reference.ir.errors import Invalid, IRError, Unsupported, UnsupportedIR
 from attnladder.reference.ir.modules.function_parser import ARGUMENT_ATTRIBUTES, RESULT_ATTRIBUTES
 from attnladder.reference.ir.ops import indices
 from attnladder.reference.ir.text.attribute_parser import AttributeParser
@@ -52,7 +53,7 @@ def _held_by(binding: Value) -> Type:
     try:
         type = AttributeParser(text, "").type()
     except IRError as error:
-        raise ValueError(f"in the type of {binding.name}: {error.reason}") from None
+        raise Invalid(f"in the type of {binding.name}: {error.reason}") from None
     indices.require_tensors(Value(type))
     return type
 
@@ -111,13 +112,18 @@ class _Unwrapper:
                 raise
             except Unsupported as error:
                 raise UnsupportedIR(op.location, f"{op.name}: {error}") from None
-            except ValueError as error:
+            except AttnladderError as error:
                 raise op.error(str(error)) from None
 
     def _replace(self, op: Op) -> None:
         if op.name not in hal.OPS:
             if inner := next((each for each in op.walk() if each.name in hal.OPS), None):
                 raise Unsupported(f"it holds {inner.name}, which is supported only outside loops")
+            for operand in map(self._current, op.values_read()):
+                if operand in self._bindings:
+                    raise Unsupported(
+                        f"{operand.name} is memory, which can only be loaded or stored"
+                    )
             self._ops.append(op)
         elif op.name == hal.CONSTANT:
             op.result.producer = None
@@ -153,7 +159,7 @@ class _Unwrapper:
 
     def _equate(self, old: Value, new: Value) -> None:
         if not old.type.holds_same_values(new.type):
-            raise ValueError(f"{old.name} is {old.type}, but it stands for a {new.type}")
+            raise Invalid(f"{old.name} is {old.type}, but it stands for a {new.type}")
         self._same[old] = new
 
     def _binding(self, value: Value) -> _Binding:
@@ -197,7 +203,7 @@ class _Unwrapper:
 
     def _size(self, argument: Value, axis: int) -> Value:
         if axis >= len(argument.type.shape):
-            raise ValueError(f"{argument.type} has no axis {axis}")
+            raise Invalid(f"{argument.type} has no axis {axis}")
         value = Constant(np.broadcast_to(np.int64(axis), ()), indices.INDEX)
         number = self._new("arith.constant", [], Value(indices.INDEX, f"%c{axis}"))
         number.attributes["value"] = value

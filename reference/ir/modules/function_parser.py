@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from attnladder.reference.core.errors import AttnladderError
 from attnladder.reference.ir.core.attributes import GLOBAL, FunctionType
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
 from attnladder.reference.ir.core.types import Type, same_types, types_text
@@ -110,7 +111,7 @@ def _read_generic(parser: OpParser, op: Op) -> None:
         forms.generic(parser, op)
     except IRError:
         raise
-    except ValueError as error:
+    except AttnladderError as error:
         raise op.error(str(error)) from None
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attnladder.reference.core.errors import AttnladderError
 from attnladder.reference.ir.core.attributes import Constant, Opaque
 from attnladder.reference.ir.core.ssa import Block, Op, Value
 from attnladder.reference.ir.core.types import Type
@@ -129,11 +130,8 @@ class OpParser(Parser):
             self.skip_location()
             _normalise(op, definition)
             definition.check(op)
-        except ValueError as error:
+        except AttnladderError as error:
             raise self._blame(op, error) from None
-        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
-            # Any attribute can stand in any place, and no op spells out all that it cannot be.
-            raise self._blame(op, ValueError("its operands or attributes are malformed")) from error
         return op
 
     def verify(self, op: Op) -> None:
@@ -141,7 +139,7 @@ class OpParser(Parser):
             raise Unsupported(f"{op.name[:100]} is not supported")
         self.ops[op.name].check(op)
 
-    def _blame(self, op: Op, error: ValueError) -> IRError:
+    def _blame(self, op: Op, error: AttnladderError) -> IRError:
         if self.cut_off and self.depth and "truncated" not in str(error):
             return self.expected("the rest of the function")  # and not what is left of the op
         if self.unsupported and not isinstance(error, UnsupportedIR):

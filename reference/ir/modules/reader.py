@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from importlib import resources
 
+from attnladder.reference.core.errors import ArgumentError, AttnladderError
 from attnladder.reference.ir.core.ssa import Function
 from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.errors import IRError, Location, UnknownOp, UnsupportedIR
@@ -69,7 +70,7 @@ def _called(name: str, entries: list[Entry], file: str) -> list[Entry]:
         counts = Counter(entry.name for entry in entries)
         names = [each + f" (up to {each}#{n})" * (n > 1) for each, n in counts.items()]
         listed = ", ".join(names[:50]) + ", ..." * (len(names) > 50)
-        raise ValueError(f"{file} has no function {name!r}; it has: {listed}")
+        raise ArgumentError(f"{file} has no function {name!r}; it has: {listed}")
     return found or broken_sections
 
 
@@ -88,7 +89,7 @@ def _with_arguments_checked(function: Function) -> Function:
     for argument in function.body.arguments:
         try:
             _ = argument.type.dtype
-        except ValueError as error:
+        except AttnladderError as error:
             raise UnsupportedIR(function.location, f"argument {argument.name}: {error}") from None
     return function
 

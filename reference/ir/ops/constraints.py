@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from attnladder.reference.ir.core.ssa import Op, Value
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.size_solver import Rule, Solver, Term
 
 
@@ -38,7 +39,7 @@ class Constraints(Solver, ABC):
 
         def check(*numbers: int) -> list[int]:
             if not holds(*numbers):
-                raise ValueError("these sizes do not fit")
+                raise Invalid("these sizes do not fit")
             return []
 
         self.add(Rule(terms, [], check))

@@ -9,6 +9,7 @@ import numpy as np
 
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import shape_text
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.constraints import Constraints
 from attnladder.reference.ir.text import forms
 from attnladder.reference.ir.text.parser import Parser
@@ -82,7 +83,7 @@ class OpDefinition:
     evaluate: Callable[..., Any]
     """`(interpreter, op, *operand arrays)`. The interpreter rounds what it returns."""
     verify: Callable[[Op], None]
-    """Raises ValueError if the types and attributes do not fit together."""
+    """Raises `Invalid` if the types and attributes do not fit together."""
     operands: int | Container[int]
     """How many it may have. So too `results` and `regions`."""
     role: Role = Role.OTHER
@@ -133,7 +134,7 @@ class OpDefinition:
         for what, allowed, found in counts:
             if found not in ((allowed,) if isinstance(allowed, int) else allowed):
                 needed = f"; it takes {allowed}" if isinstance(allowed, int) else ""
-                raise ValueError(f"it cannot have {found} {what}{needed}")
+                raise Invalid(f"it cannot have {found} {what}{needed}")
         for value in () if self.any_type else (*op.operands, *op.results):
             _ = value.type.dtype  # raises for a type that we cannot compute with
         self.verify(op)
@@ -147,7 +148,7 @@ def along(reduced: Sequence[int], rank: int) -> Axes:
 def require_shape(op: Op, shape: Sequence[int | None]) -> None:
     declared = op.result.type.shape
     if not op.result.type.admits(shape):
-        raise ValueError(
+        raise Invalid(
             f"the result has shape {shape_text(shape)}, but is declared {shape_text(declared)}"
         )
 
@@ -156,7 +157,7 @@ def require_same_element(*values: Value) -> None:
     first = values[0]
     for other in values[1:]:
         if other.type.dtype != first.type.dtype:
-            raise ValueError(
+            raise Invalid(
                 f"it mixes {first.type.element} and {other.type.element}; convert one of them"
             )
 
@@ -164,10 +165,10 @@ def require_same_element(*values: Value) -> None:
 def require_float(*values: Value) -> None:
     for value in values:
         if not value.type.is_float:
-            raise ValueError(f"it works on floats, not on {value.type.element}")
+            raise Invalid(f"it works on floats, not on {value.type.element}")
 
 
 def require_integer(*values: Value) -> None:
     for value in values:
         if value.type.is_float:
-            raise ValueError(f"it needs an integer where it has {value.type.element}")
+            raise Invalid(f"it needs an integer where it has {value.type.element}")

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from attnladder.reference.core.errors import AttnladderError
 from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
 from attnladder.reference.ir.core.types import FLOATS, Type, shape_text
-from attnladder.reference.ir.errors import IRError
+from attnladder.reference.ir.errors import Invalid, IRError
 from attnladder.reference.ir.ops.definition import MOVES_DATA, OpDefinition, Role
 from attnladder.reference.online import online
 from attnladder.reference.problem import Problem, Result
@@ -119,15 +120,15 @@ class Interpreter:
                 self.values[value] = array if as_it_is else self.rounded(array, value.type)
         except IRError:
             raise
-        except ValueError as error:
+        except AttnladderError as error:
             raise op.error(str(error)) from None
 
     def _check_shape(self, op: Op, type: Type, array: Array) -> None:
         if self.loops and type.shape and op.operands:
-            raise ValueError(f"it makes a {type} in a region that must work on scalars")
+            raise Invalid(f"it makes a {type} in a region that must work on scalars")
         one_a_point = self.loops and not type.shape  # a tensor without axes counts as a scalar
         if type.is_tensor and not one_a_point and not type.admits(array.shape):
-            raise ValueError(f"it made a {shape_text(array.shape)}, not a {type}")
+            raise Invalid(f"it made a {shape_text(array.shape)}, not a {type}")
 
     def rounded(self, array: Array, type: Type) -> Array:
         return numerics.cast(array, F64 if self.in_float64 and type.is_float else type.dtype)

@@ -13,6 +13,7 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.attributes import DYNAMIC
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Type
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 
 INDEX = Type("index")
@@ -23,24 +24,24 @@ T = TypeVar("T")
 def require_indices(*values: Value) -> None:
     for value in values:
         if value.type != INDEX:
-            raise ValueError(f"it needs an index where it has {value.type}")
+            raise Invalid(f"it needs an index where it has {value.type}")
 
 
 def require_tensors(*values: Value) -> None:
     for value in values:
         if not (value.type.is_tensor and value.type.ranked):
-            raise ValueError(f"it needs a tensor of known rank where it has {value.type}")
+            raise Invalid(f"it needs a tensor of known rank where it has {value.type}")
 
 
 def require_sizes(type: Type, sizes: Sequence[Value]) -> None:
     require_indices(*sizes)
     if len(sizes) != type.shape.count(None):
-        raise ValueError(f"it needs one size for each ? in {type}")
+        raise Invalid(f"it needs one size for each ? in {type}")
 
 
 def number(array: Array | int) -> int:
     if np.size(array) != 1:
-        raise ValueError("a size, an offset or an axis must be one number")
+        raise Invalid("a size, an offset or an axis must be one number")
     return int(np.asarray(array).item())
 
 
@@ -53,7 +54,7 @@ def sized(type: Type, sizes: Sequence[T]) -> list[int | T]:
 def shape_of(sizes: Sequence[Array | int]) -> list[int]:
     shape = list(map(number, sizes))
     if min(shape, default=0) < 0:
-        raise ValueError(f"a size cannot be {min(shape)}")
+        raise Invalid(f"a size cannot be {min(shape)}")
     return shape
 
 
@@ -64,7 +65,7 @@ def dynamic_count(op: Op, *names: str) -> int:
 def mixed_lists(op: Op, names: Sequence[str], operands: Sequence[T]) -> list[list[int | T]]:
     """The lists in the attributes `names`, with `operands` in their dynamic places."""
     if len(operands) != (needed := dynamic_count(op, *names)):
-        raise ValueError(f"its lists need {needed} index operands, but it has {len(operands)}")
+        raise Invalid(f"its lists need {needed} index operands, but it has {len(operands)}")
     dynamic = iter(operands)
     return [[next(dynamic) if n == DYNAMIC else n for n in op.integers(name)] for name in names]
 
@@ -76,7 +77,7 @@ def take(interpreter: Interpreter, tensor: Array, indices: Sequence[Array]) -> A
     for axis, (index, size) in enumerate(zip(map(numerics.stored, indices), tensor.shape)):  # noqa: B905
         outside = (index < 0) | (index >= size)
         if (found := interpreter.first_fault(outside, index)) is not None:
-            raise ValueError(f"index {found} is outside axis {axis}, of size {size}")
+            raise Invalid(f"index {found} is outside axis {axis}, of size {size}")
         safe.append(np.where(outside, 0, index))
     rest = tensor.shape[len(indices) :]
     if not tensor.size:

@@ -5,13 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from attnladder.reference.core.errors import AttnladderError
+from attnladder.reference.ir.errors import Invalid
+
 Term = Hashable  # an int stands for itself, and anything else is an unknown
 
 SEARCH = 4096  # how far from the preferred number a choice may lie
 
 
 class Rule(NamedTuple):
-    """`function` gives the outputs from the inputs, or raises ValueError if they cannot be."""
+    """`function` gives the outputs from the inputs, or raises `Invalid` if they cannot be."""
 
     inputs: Sequence[Term]
     outputs: Sequence[Term]
@@ -45,7 +48,7 @@ class Solver:
             self._readers[term].append(rule)
         for term in rule.outputs if computes else ():
             self._mark_computed(term)
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(AttnladderError):
             self._try(self._consequences(rule))
 
     def insist(self, unknowns: Sequence[Term], numbers: Sequence[int]) -> None:
@@ -88,8 +91,8 @@ class Solver:
                     for rule in self._readers[term]:
                         pending += self._consequences(rule)
                 elif self[term] != number:
-                    raise ValueError
-        except ValueError:
+                    raise Invalid
+        except AttnladderError:
             while len(self._known) > before:
                 self._known.popitem()
             return False

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from attnladder.reference.core.errors import AttnladderError
 from attnladder.reference.ir.core.attributes import SEGMENTS, AffineMap
 from attnladder.reference.ir.core.loops import indexing_maps
 from attnladder.reference.ir.core.ssa import Block, Op, Value
@@ -35,7 +36,7 @@ class Attention:
 
     @cached_property
     def groups(self) -> iree_spec.LoopGroups:
-        """Raises ValueError if the maps do not describe an attention."""
+        """Raises `Invalid` if the maps do not describe an attention."""
         return iree_spec.loop_groups(self._op(loop_names=()))
 
     @property
@@ -46,7 +47,7 @@ class Attention:
         """
         try:
             return self.groups.dim, self.groups.keys, self.groups.v_dim
-        except ValueError:
+        except AttnladderError:
             return None
 
     @property

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from attnladder.reference.core.formats import Array
+from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Block, Function, Op, Value
 from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.dialects.upstream import scf
@@ -71,7 +72,7 @@ def _in_place(block: Block, carried: Sequence[Value] = ()) -> Iterator[Value]:
 
 def _placeholder(value: Value, shape: Sequence[int], number: int = 1) -> Array:
     """An array of any shape that holds one element."""
-    return np.broadcast_to(np.asarray(number).astype(value.type.dtype), shape)
+    return numerics.broadcast(np.asarray(number).astype(value.type.dtype), shape)
 
 
 def _reshapes(op: Op) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.ir.core.ssa import Function
 from attnladder.reference.ir.dialects.fused import fused_spec
 from attnladder.reference.ir.dialects.iree import iree_spec
@@ -55,13 +56,13 @@ _NEXT_PASS = {
 
 def _size(text: str) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
-        raise ValueError("a whole number from 1 to 999999999")
+        raise ArgumentError("a whole number from 1 to 999999999")
     return int(text)
 
 
 def _choice(text: str) -> str:
     if text not in CHOICES:
-        raise ValueError(" or ".join(CHOICES))
+        raise ArgumentError(" or ".join(CHOICES))
     return text
 
 
@@ -69,7 +70,7 @@ def _choice(text: str) -> str:
 class Pass:
     run: Callable[..., Rewritten]
     options: Mapping[str, Callable[[str], Any]] = field(default_factory=dict)
-    """For each option, its reader, which raises ValueError to say what it wants."""
+    """For each option, its reader, which raises ArgumentError to say what it wants."""
 
 
 PASSES = {
@@ -100,28 +101,30 @@ def read_steps(text: str) -> list[Step]:
     """`a,b{key=value key=value}`, as `mlir-opt` spells a pipeline."""
     items = [item for item in map(str.strip, text.split(",")) if item]
     if len(items) > MAX_PASSES:
-        raise ValueError(f"there are {len(items)} passes, and the limit is {MAX_PASSES}")
+        raise ArgumentError(f"there are {len(items)} passes, and the limit is {MAX_PASSES}")
     return list(map(_read_step, items))
 
 
 def _read_step(text: str) -> Step:
     name, brace, rest = map(str.strip, text.partition("{"))
     if name not in PASSES:
-        raise ValueError(
+        raise ArgumentError(
             f"there is no pass {name[:100]!r}; choose from {', '.join(PASSES)}, "
             "with any option in braces, as in tile{block_kv=16}"
         )
     if brace and not rest.endswith("}"):
-        raise ValueError(f"the options of {name} must end with }}, as in tile{{block_kv=16}}")
+        raise ArgumentError(f"the options of {name} must end with }}, as in tile{{block_kv=16}}")
     readers, options = PASSES[name].options, {}
     for option in "=".join(map(str.strip, rest[:-1].split("="))).split():
         key, _, value = option.partition("=")
         if (key := key.replace("-", "_")) not in readers:
-            raise ValueError(f"{name} has no option {key!r}; it has {', '.join(readers) or 'none'}")
+            raise ArgumentError(
+                f"{name} has no option {key!r}; it has {', '.join(readers) or 'none'}"
+            )
         try:
             options[key] = readers[key](value)
-        except ValueError as wanted:
-            raise ValueError(f"{name}'s {key} is {value!r}; it must be {wanted}") from None
+        except ArgumentError as wanted:
+            raise ArgumentError(f"{name}'s {key} is {value!r}; it must be {wanted}") from None
     return Step(name, options)
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from attnladder.reference.core.errors import AttnladderError
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core.attributes import (
     UNIT,
@@ -167,7 +168,7 @@ class AttributeParser(TypeParser):
             return DenseArray(
                 element, dense_parser.dense_array(f"[{','.join(texts)}]", type).tolist()
             )
-        except ValueError as error:
+        except AttnladderError as error:
             raise self.error(str(error), start) from None
 
     def _dense(self, start: int) -> Constant | Opaque:
@@ -211,7 +212,7 @@ class AttributeParser(TypeParser):
         except Unsupported as error:
             self._cannot_read(str(error), start)
             return Opaque(self.spelling(start))
-        except ValueError as error:
+        except AttnladderError as error:
             raise self.error(str(error), start) from None
 
     def _cannot_read(self, reason: str, start: int) -> None:

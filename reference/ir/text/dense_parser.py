@@ -6,8 +6,9 @@ import re
 import numpy as np
 
 from attnladder.reference.core.formats import Array
+from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.types import Type, shape_text
-from attnladder.reference.ir.errors import Unsupported
+from attnladder.reference.ir.errors import Invalid, Unsupported
 from attnladder.reference.ir.text.lexer import SPACE
 
 MAX_DIGITS = 400
@@ -28,13 +29,13 @@ def dense_array(literal: str, type: Type) -> Array:
         raise Unsupported(NO_DATA)
     if literal.startswith('"'):
         if not re.fullmatch(r'"0x(?:[0-9a-fA-F]{2})*+"', literal):
-            raise ValueError('a string in `dense` must be pairs of hex digits after "0x"')
+            raise Invalid('a string in `dense` must be pairs of hex digits after "0x"')
         return from_bytes(bytes.fromhex(literal[3:-1]), type)
     literal = " ".join(re.sub(r"//[^\n]*|[\ufeff\u200b]", "", literal).split())
     texts = [text.replace("- ", "-") for text in map(str.strip, _ELEMENT.findall(literal)) if text]
     skeleton = _ELEMENT.sub("0", literal.replace(" ", ""))
     if skeleton != "0" and (len(texts) != math.prod(shape) or not _nests_as(skeleton, shape)):
-        raise ValueError(f"these elements do not have the shape {shape_text(shape)}")
+        raise Invalid(f"these elements do not have the shape {shape_text(shape)}")
     patterns = np.zeros(len(texts), f"u{dtype.itemsize}")
     decimal = np.array([type.is_float] * len(texts), bool)
     if type.is_float:
@@ -71,9 +72,9 @@ def _bit_patterns(texts: list[str], type: Type) -> list[int]:
         elif len(text) <= MAX_DIGITS and _INTEGER.fullmatch(text):
             number = int(text, 16 if "x" in text else 10)
         else:
-            raise ValueError(f"{text[:40]} is not a value of the type {type.element}")
+            raise Invalid(f"{text[:40]} is not a value of the type {type.element}")
         if not lowest <= number <= highest:
-            raise ValueError(f"{text[:40]} does not fit the type {type.element}")
+            raise Invalid(f"{text[:40]} does not fit the type {type.element}")
         patterns.append(number % 2**bits)
     return patterns
 
@@ -88,11 +89,9 @@ def from_bytes(data: bytes, type: Type) -> Array:
     elif len(data) in (itemsize, count * itemsize):
         patterns = np.frombuffer(data, f"u{itemsize}") & (2**type.bits - 1)
     else:
-        raise ValueError(f"{type} needs {count * itemsize} bytes, but the string holds {len(data)}")
+        raise Invalid(f"{type} needs {count * itemsize} bytes, but the string holds {len(data)}")
     return _filling(patterns.view(type.dtype), shape)
 
 
 def _filling(elements: Array, shape: tuple[int, ...]) -> Array:
-    if math.prod(size or 1 for size in shape) * elements.itemsize >= 2**63:
-        raise ValueError(f"a {shape_text(shape)} has too many elements")
-    return np.broadcast_to(elements.reshape(() if elements.size == 1 else shape), shape)
+    return numerics.broadcast(elements.reshape(() if elements.size == 1 else shape), shape)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from attnladder.reference.ir.core.attributes import DYNAMIC, DenseArray
 from attnladder.reference.ir.core.ssa import Block, Op, Value
 from attnladder.reference.ir.core.types import Type
-from attnladder.reference.ir.errors import UnsupportedIR
+from attnladder.reference.ir.errors import Invalid, UnsupportedIR
 from attnladder.reference.ir.text.attribute_parser import AttributeParser
 
 
@@ -89,7 +89,7 @@ class Parser(AttributeParser):
     def check_types(self, values: Sequence[Value], types: Sequence[Type]) -> None:
         """The text repeats each operand's type at each use. The two must agree."""
         if len(values) != len(types):
-            raise ValueError(f"it has {len(values)} operands but {len(types)} types for them")
+            raise Invalid(f"it has {len(values)} operands but {len(types)} types for them")
         for value, type in zip(values, types, strict=True):
             if not value.type.holds_same_values(type):
-                raise ValueError(f"{value.name} is used as {type}, but it is {value.type}")
+                raise Invalid(f"{value.name} is used as {type}, but it is {value.type}")

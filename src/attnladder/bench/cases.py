@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32, Array, DType
 from attnladder.reference.core.formats import short_name as dtype_name
 from attnladder.reference.problem import Problem
@@ -121,7 +122,7 @@ def select(names: list[str]) -> list[Case]:
         ]
         if not matches:
             families = dict.fromkeys("".join(case.name.partition("/")[:2]) for case in every)
-            raise ValueError(
+            raise ArgumentError(
                 f"there is no case {name!r}; choose a suite ({', '.join(SUITES)}), "
                 f"or one of {', '.join(families)}"
             )

@@ -18,6 +18,7 @@ from attnladder.bench.machine import Machine, processor_name
 from attnladder.bench.measure import Measurement
 from attnladder.optimized.cpu.isa import INSTRUCTION_SETS
 from attnladder.optimized.cpu.pool import thread_limit
+from attnladder.reference.core.errors import ArgumentError
 
 TILE_SIZES = [8, 16, 32, 64, 128, 256]
 
@@ -71,21 +72,21 @@ def bench(
 
 def _machine(threads: int | None, isa: str) -> Machine:
     if isa not in INSTRUCTION_SETS:
-        raise ValueError(f"--isa is {isa!r}; this processor runs {', '.join(INSTRUCTION_SETS)}")
+        raise ArgumentError(f"--isa is {isa!r}; this processor runs {', '.join(INSTRUCTION_SETS)}")
     usable = thread_limit(threads)
     if threads is not None and threads > usable:
-        raise ValueError(f"--threads is {threads}, but this process may use only {usable} CPUs")
+        raise ArgumentError(f"--threads is {threads}, but this process may use only {usable} CPUs")
     return Machine(usable, isa)
 
 
 def _prepare_to_draw(folder: Path) -> None:
     """Fail now, and not after minutes of timing."""
     if find_spec("matplotlib") is None:
-        raise ValueError("--plots needs matplotlib: pip install 'attnladder[plots]'")
+        raise ArgumentError("--plots needs matplotlib: pip install 'attnladder[plots]'")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ValueError(f"--plots cannot use the folder {folder}: {error.strerror}") from None
+        raise ArgumentError(f"--plots cannot use the folder {folder}: {error.strerror}") from None
 
 
 def _run(case: Case, machine: Machine, rounds: int) -> Measurement:

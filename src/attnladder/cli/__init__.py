@@ -15,8 +15,9 @@ from attnladder.cli.layout import layout
 from attnladder.cli.opt import opt
 from attnladder.cli.run import run
 from attnladder.cli.rungs import rungs
-from attnladder.emulator import KernelFault
+from attnladder.emulator import CompileError, KernelFault
 from attnladder.optimized.gpu.rung import DeviceCheckError
+from attnladder.reference.core.errors import AttnladderError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (climb, run, opt, check, bench, rungs, layout, course, grade):
@@ -44,9 +45,9 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="attnladder")
-    except (ValueError, TypeError, OSError, MemoryError) as error:
-        print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
-        sys.exit(2)
-    except (KernelFault, DeviceCheckError) as error:
+    except (KernelFault, CompileError, DeviceCheckError) as error:  # one of the kernels is wrong
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+    except (AttnladderError, OSError, MemoryError) as error:  # anything else is a bug: a traceback
+        print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
+        sys.exit(2)

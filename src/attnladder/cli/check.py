@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from attnladder import adapters, checking
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.contract import FEATURES, Limits
 
@@ -69,7 +70,7 @@ def check(
     )
     limits = _settings("--limit", limit, Limits)
     if save is not None and not save.parent.is_dir():
-        raise ValueError(f"--save is {save}, but there is no folder {save.parent}")
+        raise ArgumentError(f"--save is {save}, but there is no folder {save.parent}")
 
     with redirect_stdout(sys.stderr):  # what the kernel prints must not spoil the report
         kernel, supported = _load(target), tuple(FEATURES)
@@ -100,20 +101,20 @@ def check(
 def _load(target: str) -> Any:
     source, _, function = target.rpartition(":")
     if not source or not function:
-        raise ValueError(f"{target!r} is not MODULE:FUNCTION, such as my_kernels:attention")
+        raise ArgumentError(f"{target!r} is not MODULE:FUNCTION, such as my_kernels:attention")
     is_file = source.endswith(".py")
     sys.path.insert(0, str(Path(source).resolve().parent) if is_file else os.getcwd())
     try:
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
     except (Exception, SystemExit) as error:  # a script may exit with 0, which means a pass
-        raise ValueError(f"cannot import {source}: {type(error).__name__}: {error}") from None
+        raise ArgumentError(f"cannot import {source}: {type(error).__name__}: {error}") from None
     first, *rest = function.split(".")
     try:
         kernel = reduce(getattr, rest, names[first])
     except (KeyError, AttributeError):
-        raise ValueError(f"{source} has no {function!r}") from None
+        raise ArgumentError(f"{source} has no {function!r}") from None
     if not callable(kernel):
-        raise TypeError(f"{target} is not a function")
+        raise ArgumentTypeError(f"{target} is not a function")
     return kernel
 
 
@@ -123,10 +124,10 @@ def _settings(option: str, assignments: list[str] | None, of: type[Limits | Prec
     for assignment in assignments or ():
         name, equals, text = assignment.partition("=")
         if not equals:
-            raise ValueError(f"{option} takes NAME=VALUE, not {assignment!r}")
+            raise ArgumentError(f"{option} takes NAME=VALUE, not {assignment!r}")
         name = name.replace("-", "_")
         if name not in known:
-            raise ValueError(f"{option} has no {name!r}; choose from {', '.join(known)}")
+            raise ArgumentError(f"{option} has no {name!r}; choose from {', '.join(known)}")
         settings[name] = [*map(_value, text.split(","))] if name in _LISTS else _value(text)
     return settings
 

@@ -13,13 +13,13 @@ from rich.text import Text
 from attnladder import climb as climbing
 from attnladder.cli import common
 from attnladder.cli.run import collected_complaints
-from attnladder.climb.report import Climb, Row
+from attnladder.climb.report import FAIL, OK, UNDETERMINED, Climb, Row
 from attnladder.reference.core.config import NO_SETTINGS, Config
 from attnladder.reference.core.formats import short_name
+from attnladder.reference.oracle.verdict import Verdict
 from attnladder.reference.problem import Problem
-from attnladder.rungs import named
 
-_COLOURS = {"ok": "green", "FAIL": "bold red"}
+_COLOURS = {OK: "green", FAIL: "bold red", UNDETERMINED: "yellow"}
 
 
 def climb(
@@ -30,21 +30,26 @@ def climb(
     dims: common.Dims = None,
     top: Annotated[str | None, typer.Option(help="Stop after this rung, such as cpu.")] = None,
     as_json: common.AsJson = False,
+    strict: Annotated[
+        bool,
+        typer.Option(
+            "--strict",
+            help="Exit with 1 also if a rung is undetermined, or the module is not lifted.",
+        ),
+    ] = False,
 ) -> None:
     """Run a module on every rung, and check each against the one below and against float64."""
     program = common.open_program(file, func)
     arguments = common.arguments_for(program, inputs, seed, dims)
     with Console(stderr=True).status("climbing") as status, collected_complaints() as complaints:
-        report = climbing.climb(program, arguments, status.update, top and named(top).name)
-    for failure in complaints.failed_checks[
-        :1
-    ]:  # every rung runs the module, and would say much the same
-        report.note(f"One of the module's own checks fails: {failure}")
+        report = climbing.climb(program, arguments, status.update, top or None)
+    if complaints.failed_checks:  # every rung runs the module, so the first speaks for the rest
+        report.note(f"One of the module's own checks fails: {complaints.failed_checks[0]}")
     if as_json:
         common.print_json(_as_dict(report))
     else:
         _print(report, f"inputs from {inputs}" if inputs else f"random inputs, seed {seed}")
-    if not report.ok:
+    if not report.ok or (strict and report.verdict != Verdict.PASS):
         raise typer.Exit(1)
 
 
@@ -79,6 +84,7 @@ def _as_dict(report: Climb) -> dict[str, Any]:
     return {
         "function": report.function,
         "ok": report.ok,
+        "verdict": report.verdict,
         "attentions": [
             {"line": location.line, **_facts(problem)} for location, problem in report.attentions
         ],
@@ -153,6 +159,9 @@ def _print(report: Climb, inputs: str) -> None:
         for key, other, check in checks:
             if check and not check.ok:
                 print(f"{row.rung} against {other}: {check.explain(row.worst[key])}")
+    common.print_by_reason({row.rung: row.failure for row in rows}, "failed")
+    undetermined = {row.rung: row.undetermined for row in rows if row.verdict == UNDETERMINED}
+    common.print_by_reason(undetermined, UNDETERMINED)
     if report.attentions:
         common.print_by_reason({row.rung: row.skipped for row in rows}, "skipped")
     for note in report.notes:

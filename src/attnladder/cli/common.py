@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from attnladder.program import Program, from_bytes, load
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.files import load_arrays
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.modules.reader import MAX_CHARACTERS, examples
@@ -52,11 +53,11 @@ def arguments_for(
     if inputs is None:
         return program.random_inputs(seed, sizes)
     if dims is not None:
-        raise ValueError("--dims sizes random inputs, so it cannot go with --inputs")
+        raise ArgumentError("--dims sizes random inputs, so it cannot go with --inputs")
     arrays = load_arrays(inputs)
     names = [f"arg{index}" for index in range(len(program.function.body.arguments))]
     if set(names) != {name for name in arrays if re.fullmatch(r"arg\d+", name)}:
-        raise ValueError(
+        raise ArgumentError(
             f"@{program.name} takes {', '.join(names) or 'no arguments'}, "
             f"but {inputs} holds {', '.join(arrays) or 'no arrays'}"
         )
@@ -67,11 +68,13 @@ def dynamic_sizes(program: Program, dims: str | None) -> int | list[int] | None:
     if dims is None:
         return None
     if not any(None in argument.type.shape for argument in program.function.body.arguments):
-        raise ValueError(f"--dims has nothing to size: @{program.name} has no ? in its arguments")
+        raise ArgumentError(
+            f"--dims has nothing to size: @{program.name} has no ? in its arguments"
+        )
     try:
         sizes = [int(size) for size in dims.split(",")]
     except ValueError:
-        raise ValueError(f"--dims is {dims!r}; give sizes such as 64, or 8,64,64") from None
+        raise ArgumentError(f"--dims is {dims!r}; give sizes such as 64, or 8,64,64") from None
     return sizes[0] if len(sizes) == 1 else sizes
 
 

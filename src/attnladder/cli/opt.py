@@ -8,6 +8,7 @@ from rich.table import Column
 
 from attnladder.cli import common
 from attnladder.program import Program
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.ir.passes.fuse_broadcast import CHOICES
 from attnladder.reference.ir.passes.pipeline import FUSE_BROADCAST, PASSES, Step, read_steps
 
@@ -46,7 +47,7 @@ def opt(
     """Print a module after compiler passes."""
     steps = read_steps(",".join(passes or ()))
     if dims is not None and not count_bytes:
-        raise ValueError("--dims sizes the tensors that --bytes counts, so it needs --bytes")
+        raise ArgumentError("--dims sizes the tensors that --bytes counts, so it needs --bytes")
     program = common.open_program(file, func)
     sizes = common.dynamic_sizes(program, dims)
     result = program.opt(*map(str, steps))

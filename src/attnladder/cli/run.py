@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from attnladder.cli import common
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.files import save_arrays
 from attnladder.reference.core.formats import short_name
 from attnladder.reference.ir.core.types import shape_text
@@ -50,7 +51,7 @@ def run(
     program = common.open_program(file, func)
     for source in (inputs, Path(file)):
         if output and source and output.exists() and source.exists() and output.samefile(source):
-            raise ValueError(f"--output would overwrite the input {source}; name another file")
+            raise ArgumentError(f"--output would overwrite the input {source}; name another file")
     with collected_complaints() as complaints:
         results = program.run(*common.arguments_for(program, inputs, seed, dims), rung=rung)
     named = {f"out{index}": result for index, result in enumerate(results)}

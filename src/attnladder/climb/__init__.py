@@ -15,6 +15,7 @@ from attnladder.climb.checking import SiteCheck
 from attnladder.climb.recording import recorded
 from attnladder.climb.report import Climb, Row
 from attnladder.program import INTERPRETER, Program
+from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir.inputs import binding
 from attnladder.rungs import RUNGS
@@ -29,24 +30,31 @@ def climb(
     on_rung: Callable[[str], None] = lambda name: None,
     top: str | None = None,
 ) -> Climb:
-    """`top` is the last rung to try."""
+    """`top` is the last rung to try. `on_rung` is told the name of each as its turn comes."""
     arguments = binding.bind(program.function, args)
-    names = list(RUNGS)[: None if top is None else list(RUNGS).index(top) + 1]
-    exact, *others = (Row(name, RUNGS[name].where()) for name in names)
-    report = Climb(program.name, {r.rung: r for r in (exact, Row(INTERPRETER, "NumPy"), *others)})
-    lifted, sites = program.lifted, program.lifted.sites
+    report = Climb(program.name, {row.rung: row for row in _rows_up_to(top)})
+    kernels = [row for row in report.rows.values() if row.rung not in ("exact", INTERPRETER)]
+    lifted = program.lifted
     if reason := program.why_not_lifted():
         report.note(f"Not lifted, so it runs in the interpreter, with no bound: {reason}")
-        for row in [] if sites else others:
-            row.skipped = "not lifted"
+        for row in report.rows.values():
+            if lifted.sites:
+                row.undetermined = "one attention was not lifted, so nothing checks that one"
+            elif row in kernels:
+                row.skipped = "not lifted"
+            else:
+                row.undetermined = "no attention was lifted, so there is no bound to check against"
 
     for note in lifted.notes:
         report.note(note)
 
     on_rung(INTERPRETER)
     for site, runs in recorded(lifted, arguments):
+        line = site.fused.location.line
+        if not runs:
+            for row in report.rows.values():
+                row.undetermined = f"these inputs never reach the attention at line {line}"
         if len(runs) > 1:
-            line = site.fused.location.line
             report.note(
                 f"The attention at line {line} is in a loop. Its first and last runs are checked."
             )
@@ -57,15 +65,28 @@ def climb(
             for row in report.rows.values():
                 on_rung(row.rung)
                 check.run(row)
-            for row in others:
+            for row in kernels:
                 row.config = row.config or check.config_taken_by(RUNGS[row.rung])
 
     exact_results = program.run(*arguments, rung="exact")
     for row in report.rows.values():
-        if not (row.skipped or row.emulated or row.quantisation_error is not None):
+        if not (row.skipped or row.failure or row.emulated or row.quantisation_error is not None):
             on_rung(row.rung)
             _run_whole(program, arguments, row, exact_results)
     return report
+
+
+def _rows_up_to(top: str | None) -> list[Row]:
+    """In the order of the climb, where the interpreter comes just after `exact`."""
+    exact, *kernels = RUNGS
+    names = [exact, INTERPRETER, *kernels]
+    if top is not None:
+        if top not in names:
+            raise ArgumentError(
+                f"there is no rung {top!r} to stop at; choose from {', '.join(names)}"
+            )
+        names = names[: names.index(top) + 1]
+    return [Row(name, "NumPy" if name == INTERPRETER else RUNGS[name].where()) for name in names]
 
 
 def _run_whole(program: Program, arguments: list[Array], row: Row, exact: Sequence[Array]) -> None:

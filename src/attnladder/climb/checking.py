@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from attnladder import hints
-from attnladder.climb import fitting
+from attnladder.climb import fitting, toolchain
 from attnladder.climb.recording import Run
 from attnladder.climb.report import Climb, Row
 from attnladder.climb.results import expected_results, lost_below_earlier_max, on_common_max
-from attnladder.emulator import CompileError
+from attnladder.emulator import CompileError, KernelFault
 from attnladder.program import INTERPRETER
 from attnladder.reference.core.config import NO_SETTINGS
 from attnladder.reference.core.formats import F64, Array, DType
@@ -22,6 +22,7 @@ from attnladder.reference.ir.dialects.fused.fused_state import Arrays, OnlineSof
 from attnladder.reference.ir.lifting.lift_attention import Site
 from attnladder.reference.oracle.bound import Expected, expect
 from attnladder.reference.oracle.compare import Comparison, compare
+from attnladder.reference.oracle.verdict import Verdict, judge_result
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS, Rung
 
@@ -33,11 +34,14 @@ class Outcome(NamedTuple):
     results: Arrays
     bounds: Arrays
     reference: Arrays  # float64, on the inputs that the rung was given
+    output_of: tuple[Problem, Precision] | None = None  # those inputs, and where it rounds
 
     def cut_to(self, part: fitting.Part) -> "Outcome":
         if self.part != fitting.WHOLE:
             return self
-        return Outcome(part, *(_cut(arrays, part) for arrays in self[1:]))
+        cut = (_cut(arrays, part) for arrays in (self.results, self.bounds, self.reference))
+        results, bounds, reference = cut
+        return Outcome(part, results, bounds, reference)
 
 
 class SiteCheck:
@@ -72,10 +76,22 @@ class SiteCheck:
             )
 
     def run(self, row: Row) -> None:
+        if row.failure and not row.against_float64:  # it could not even run at an earlier attention
+            return
+        outcome = None
         try:
             outcome = self._outcome(row)
-        except (CompileError, OSError) as error:  # the rungs below it need no compiler or cache
-            outcome, row.skipped = None, f"the emulator cannot build here: {str(error)[:300]}"
+        except KernelFault as fault:
+            row.failure = f"the emulator stopped the kernel: {fault}"
+        except CompileError as error:
+            if reason := toolchain.why_broken():
+                row.skipped = f"the emulator cannot build here: {reason}"
+            else:
+                row.failure = f"the kernel does not compile: {toolchain.first_error(str(error))}"
+        except OSError as error:
+            if not (row.emulated and toolchain.is_the_machines_fault(error)):
+                raise
+            row.skipped = f"the emulator cannot build here: {error}"
         if outcome is None:
             return
         results = on_common_max(outcome.results, outcome.reference, self.call.online)
@@ -84,23 +100,28 @@ class SiteCheck:
             row.below = below
             for kind in results:
                 row.add("below", kind, _agree(outcome, self.passed[below], kind))
-        checks = [self._against_float64(row, outcome, kind) for kind in results]
-        if all(check.ok for check in checks):
+        verdicts = [self._against_float64(row, outcome, kind) for kind in results]
+        if Verdict.FAIL not in verdicts:
             self.passed[row.rung] = outcome
 
-    def _against_float64(self, row: Row, outcome: Outcome, kind: Kind) -> Comparison:
-        result, bound, reference = (arrays[kind] for arrays in outcome[1:])
-        # The reference is itself the result of arithmetic, in float64.
-        check = compare(result, reference, bound + self.lifted_bounds[kind][outcome.part])
-        row.add("float64", kind, check)
-        largest = float(bound.max(initial=0))
-        row.bound = max(row.bound, largest)
-        if kind in (Kind.OUT, Kind.ACC) and largest > np.abs(reference).max(initial=0) > 0:
-            self.report.note(
-                "Where a bound exceeds the results themselves, `ok` says little: the types or the "
-                "inputs, such as a huge bias on a whole row, leave those elements undetermined."
-            )
-        return check
+    def _against_float64(self, row: Row, outcome: Outcome, kind: Kind) -> Verdict:
+        bound = outcome.bounds[kind]
+        row.bound = max(row.bound, float(bound.max(initial=0)))
+        judgement = judge_result(
+            kind.value,
+            outcome.results[kind],
+            outcome.reference[kind],
+            # The reference is itself the result of arithmetic, in float64.
+            bound + self.lifted_bounds[kind][outcome.part],
+            output_of=outcome.output_of if kind is Kind.OUT else None,
+            is_log=kind in (Kind.LSE, Kind.ROW_MAX),
+        )
+        row.add("float64", kind, judgement.comparison)
+        if judgement.verdict is Verdict.UNDETERMINED:
+            row.undetermined = row.undetermined or judgement.reason
+        elif judgement.verdict is Verdict.FAIL and judgement.comparison.ok:
+            row.failure = row.failure or judgement.reason
+        return judgement.verdict
 
     def _outcome(self, row: Row) -> Outcome | None:
         if row.rung == "exact":  # the lifted call against the unlifted ops: this checks the lifter
@@ -111,7 +132,9 @@ class SiteCheck:
             if online.earlier:
                 probs = precision.resolve(self.problem).probs
                 bounds[Kind.ACC] += lost_below_earlier_max(self.problem, online, probs)
-            return Outcome(fitting.WHOLE, self.literal, bounds, self.float64)
+            return Outcome(
+                fitting.WHOLE, self.literal, bounds, self.float64, (self.problem, precision)
+            )
 
         rung = RUNGS[row.rung]
         part = fitting.emulable_part(self.problem) if row.emulated else fitting.WHOLE
@@ -129,7 +152,8 @@ class SiteCheck:
                 "of the last head."
             )
         online = replace(self.call.online, earlier=_cut(self.call.online.earlier, part))
-        expected, bounds = self._expect(problem, rung.precision(configured), online)
+        precision = rung.precision(configured)
+        expected, bounds = self._expect(problem, precision, online)
         reference = _cut(self.float64, part)
         if problem is not self._fitted(part, None):
             first = next(iter(reference))
@@ -143,7 +167,7 @@ class SiteCheck:
             )
         results = online.results(configured, rung.run(configured), self.dtypes)
         stored = {kind: array.astype(self.dtypes[kind]) for kind, array in results.items()}
-        return Outcome(part, stored, bounds, reference)
+        return Outcome(part, stored, bounds, reference, (problem, precision))
 
     def config_taken_by(self, rung: Rung) -> str | None:
         """Whether the module's config has "named" the rung's instructions, or only its "tiles"."""

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from attnladder.optimized.gpu.launch import EMULATED_GPU
 from attnladder.reference.ir.errors import Location
 from attnladder.reference.oracle.compare import Comparison
+from attnladder.reference.oracle.verdict import Verdict
 from attnladder.reference.problem import Problem
+
+OK, FAIL, UNDETERMINED, SKIPPED = "ok", "FAIL", "undetermined", "skipped"
 
 
 @dataclass
@@ -15,6 +18,8 @@ class Row:
     rung: str
     where: str
     skipped: str | None = None
+    failure: str | None = None  # what is wrong with it, if no single element shows that
+    undetermined: str | None = None  # why a wrong result could have passed too
     below: str | None = None
     against_below: Comparison | None = None
     against_float64: Comparison | None = None
@@ -40,9 +45,11 @@ class Row:
     @property
     def verdict(self) -> str:
         checks = [check for check in (self.against_below, self.against_float64) if check]
-        if not all(check.ok for check in checks):
-            return "FAIL"
-        return "skipped" if self.skipped else "ok" if checks else "unchecked"
+        if self.failure or not all(check.ok for check in checks):
+            return FAIL
+        if self.skipped:
+            return SKIPPED
+        return OK if checks and not self.undetermined else UNDETERMINED
 
 
 @dataclass
@@ -54,7 +61,16 @@ class Climb:
 
     @property
     def ok(self) -> bool:
-        return all(row.verdict != "FAIL" for row in self.rows.values())
+        """Whether no rung failed. That is not yet a pass: see `verdict`."""
+        return self.verdict != Verdict.FAIL
+
+    @property
+    def verdict(self) -> Verdict:
+        """A pass if every rung that ran is right, by a check that could have failed."""
+        verdicts = {row.verdict for row in self.rows.values()}
+        if FAIL in verdicts:
+            return Verdict.FAIL
+        return Verdict.UNDETERMINED if UNDETERMINED in verdicts else Verdict.PASS
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -16,6 +16,7 @@ from attnladder.reference.ir.dialects.fused.fused_state import Arrays, OnlineSof
 from attnladder.reference.oracle.bound import Expected
 from attnladder.reference.problem import Problem
 
+MOST_APART = 16.0  # two maxes further apart than this are not brought to a common one
 STATE_ROUNDOFFS = 12  # the exp that rescales the earlier state, a product, a sum and the result
 
 
@@ -48,7 +49,10 @@ def _state_bounds(
     row_max = np.maximum(own_max, online.earlier_max)
     weight = own_sum * online.rescaling(own_max, row_max)
     rescale = online.rescaling(online.earlier_max, row_max)
-    sum_error = np.expm1(expected.lse_bound[..., None])
+    lse_bound = expected.lse_bound[..., None]
+    # A tile of padding has huge errors in its logits, but they do not count if it has no weight.
+    may_weigh = online.rescaling(own_max + lse_bound * online.log_base_factor, row_max) > 0
+    sum_error = np.where(may_weigh, np.expm1(lse_bound), 0)
     # The sum's error is the weighted sum of each key's, which limits that of the largest.
     max_error = np.log1p(own_sum * sum_error)
     if not online.earlier:  # else `on_common_max` removes the max's error from the sum
@@ -72,7 +76,8 @@ def _state_bounds(
         share = rescale * (rounding + 2 * format.roundoff * exponent) + format.underflow
         for kind in Kind.ACC, Kind.ROW_SUM:
             bounds[kind] = bounds[kind] + share * np.abs(online.earlier[kind].astype(F64))
-    return {kind: bound + format.underflow for kind, bound in bounds.items()}
+    # Logits near -1e30 have an infinite error, and that times a weight of 0 is NaN.
+    return {kind: np.where(np.isnan(x), np.inf, x + format.underflow) for kind, x in bounds.items()}
 
 
 def lost_below_earlier_max(problem: Problem, online: OnlineSoftmax, probs: DType) -> Array:
@@ -95,5 +100,8 @@ def on_common_max(state: Arrays, reference: Arrays, online: OnlineSoftmax) -> Ar
     if not online.earlier:
         return state
     own, other = (finite_or_zero(x[Kind.ROW_MAX].astype(F64)) for x in (state, reference))
-    rescale: Array = np.exp((own - other) / online.log_base_factor)
+    apart = (own - other) / online.log_base_factor
+    # Maxes near -1e30 may be a rounding apart that no float can rescale by. A max that is really
+    # wrong fails its own comparison.
+    rescale: Array = np.exp(np.where(np.abs(apart) < MOST_APART, apart, 0))
     return state | {kind: rescale * state[kind].astype(F64) for kind in (Kind.ACC, Kind.ROW_SUM)}

@@ -14,7 +14,9 @@ import attnladder as al
 from attnladder.cli import main
 from attnladder.climb import fitting
 from attnladder.reference.core import files
+from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.dialects.fused import fused_call
+from attnladder.reference.ir.lifting import lift_attention
 from attnladder.reference.ir.modules.reader import examples
 from attnladder.rungs import RUNGS
 from support.modules import Module
@@ -114,7 +116,9 @@ def test_a_sample_keeps_its_rows_positions(cli, monkeypatch):
 def test_a_module_that_overflows_fails_alone(cli):
     save_inputs(arg0=np.full((1, 8, 6, 64), 200), arg1=np.full((1, 2, 24, 64), 200))
     status, out, _ = cli("climb", "prefix_cache", "--inputs", "in.npz", "--json", "--top", "online")
-    assert (status, verdicts(out)) == (1, {"exact": "ok", "interpreter": "FAIL", "online": "ok"})
+    # Logits of 320,000 leave f32 too few digits for the kernel's row to be decided.
+    expected = {"exact": "ok", "interpreter": "FAIL", "online": "undetermined"}
+    assert (status, verdicts(out)) == (1, expected)
     assert "own types overflow" in out
 
 
@@ -123,6 +127,47 @@ def test_climb_goes_on_without_a_compiler_that_works(tmp_path):
     command = [sys.executable, "-m", "attnladder", "climb", "prefix_cache", "--json"]
     found = verdicts(subprocess.check_output(command, env=environment))
     assert (found["cpu"], found["gpu-simt"]) == ("ok", "skipped")
+
+
+def test_strict_takes_only_a_pass(cli):
+    m = Module()
+    q, k, v = (m.arg((4, 4), "f32") for _ in range(3))
+    not_lifted = m.text(m.dot(m.softmax(m.op("abs", m.dot(q, k))), v))
+    status, out, _ = cli("climb", "-", "--json", stdin=not_lifted)
+    assert (status, json.loads(out)["verdict"]) == (0, "undetermined")
+    assert set(verdicts(out).values()) == {"undetermined", "skipped"}
+    status, out, _ = cli("climb", "-", "--strict", stdin=not_lifted)
+    assert status == 1
+    assert "exact, interpreter undetermined: no attention was lifted" in out
+    assert cli("climb", "tiny", "--strict", "--top", "cpu")[0] == 0
+
+
+@pytest.mark.parametrize("rungs", [["exact"], ["exact", "interpreter"]])
+def test_a_climb_can_stop_at_any_row(cli, rungs):
+    status, out, _ = cli("climb", "tiny", "--json", "--top", rungs[-1])
+    assert (status, verdicts(out)) == (0, dict.fromkeys(rungs, "ok"))
+
+
+@pytest.mark.parametrize("bug", [TypeError, ValueError, KeyError, AttributeError])
+@pytest.mark.parametrize("part", ["verify", "evaluate", "operand_axes"])
+def test_a_bug_of_ours_is_a_traceback(cli, monkeypatch, part, bug):
+    """These three run in the parser, in the interpreter and in `lift-attention`."""
+
+    def broken(*arguments):
+        raise bug("a bug")
+
+    monkeypatch.setitem(
+        OPS, "migraphx.dot", dataclasses.replace(OPS["migraphx.dot"], **{part: broken})
+    )
+    with pytest.raises(bug, match="a bug") as raised:
+        cli("run", "prefix_cache", "--rung", "interpreter")
+    assert raised.type is bug
+
+
+def test_a_bug_in_matching_is_not_taken_for_an_obstacle(monkeypatch):
+    monkeypatch.setattr(lift_attention, "fuse_products", lambda *arguments: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        al.load("prefix_cache").opt("lift-attention")
 
 
 def test_a_wrong_lift_fails(cli, monkeypatch):
@@ -215,6 +260,12 @@ def test_bf16_is_saved_as_float32(tmp_path):
         ("climb prefix_cache --inputs pickled.npz", "cannot be read as an .npz"),
         ("climb prefix_cache --inputs none.npz", "No such file"),
         ("climb fp8_cache --inputs in.npz", "takes arg0, arg1, arg2, but in.npz holds"),
+        ("climb tiny --top auto", "choose from exact, interpreter, online"),
+        ("climb fp8_cache --dims 1,2", "dims gives 2 sizes"),
+        ("climb fp8_cache --dims -1", "cannot be negative"),
+        ("run fp8_cache --dims 3,4,5", "has size"),
+        ("run fp8_cache --dims " + "9" * 30, "too large"),
+        ("opt fp8_cache --bytes --dims " + "9" * 30, "too large"),
         ("run prefix_cache --rung [bold]x", "no rung '[bold]x'"),
         ("run prefix_cache --output no/out.npz", "does not exist"),
         ("run prefix_cache --inputs in.npz --output in.npz", "would overwrite"),

@@ -7,6 +7,7 @@ import pytest
 
 import attnladder as al
 from attnladder.reference.ir.lifting.swallowed import rows_text
+from support.lifting import quick_climb
 from support.modules import Module
 
 QUERIES, KEYS, DIM, PADDED = 8, 8, 16, 2
@@ -144,3 +145,24 @@ def test_rows_are_named_in_ranges_and_heads_together():
     assert rows_text(rows) == (
         "queries 0-2, 5 of batch 0, heads 0-2; queries 0, 2, 4, 6, 8, 10, ... of batch 1, head 1"
     )
+
+
+def verdicts(program, arguments):
+    return {row.verdict for row in quick_climb(program, arguments).rows.values()}
+
+
+@pytest.mark.parametrize("low", [-1e9, -1e30])
+@pytest.mark.parametrize("tiled", [False, True], ids=["whole", "tiled"])
+def test_climb_cannot_decide_a_padded_row_and_says_so(low, tiled):
+    program = al.parse(IREE).opt(*TILED[1:] * tiled)
+    report = quick_climb(program, left_padded(low))
+    assert (report.ok, report.verdict) == (True, "undetermined")
+    assert report.rows["cpu"].verdict == "undetermined"
+    assert " of 8 rows" in report.rows["cpu"].undetermined
+
+
+@pytest.mark.parametrize("low", [-1e9, -1e30])
+def test_a_tile_of_padding_after_real_keys_leaves_nothing_undecided(low):
+    *matrices, _ = left_padded(low)
+    causal = np.where(np.tri(QUERIES, KEYS), 0, low)
+    assert verdicts(al.parse(IREE).opt(*TILED[1:]), [*matrices, causal]) == {"ok"}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.errors import AttnladderError
 from attnladder.reference.core.formats import F16, F32, F64, FORMATS, Array, DType
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Op
@@ -12,6 +13,7 @@ from attnladder.reference.ir.dialects.fused import fused_fills, fused_spec, head
 from attnladder.reference.ir.dialects.fused.fused_scores import Step, mask_options, score_options
 from attnladder.reference.ir.dialects.fused.fused_spec import Clause, Kind
 from attnladder.reference.ir.dialects.fused.fused_state import OnlineSoftmax
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.problem import Problem
 
 MAX_TERM = 1 << 55  # the largest i64 may stand for "no limit", and must not wrap in our own sum
@@ -87,9 +89,9 @@ class Call:
         groups = fused_spec.groups(self.spec.loops, clause.kind)
         try:
             return layouts.arranged(array, clause.layout, groups, self._sizes)
-        except ValueError as error:
+        except AttnladderError as error:
             name = clause.value.name if clause.value else clause.kind
-            raise ValueError(f"in {name}, {error}") from None
+            raise Invalid(f"in {name}, {error}") from None
 
     def as_heads(self, result: Clause, array: Array) -> Array:
         """From the shape of one of the op's results to (B, H, M, columns)."""

@@ -15,6 +15,7 @@ from attnladder.reference.ir.dialects.fused.fused_call import Call
 from attnladder.reference.ir.dialects.fused.fused_spec import ATTENTION as ATTENTION
 from attnladder.reference.ir.dialects.fused.fused_spec import Clause, Kind
 from attnladder.reference.ir.dialects.fused.layouts import Loops
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -48,21 +49,21 @@ def _verify(op: Op) -> None:
             _verify_layout(clause, clause.value, said.loops)
     told = layouts.told(clause.layout for clause in said.inputs[:3])
     if untold := [loop for loop, size in said.loops.items() if size is None and loop not in told]:
-        raise ValueError(f"no axis of Q, K or V gives the length of loop {untold[0]}")
+        raise Invalid(f"no axis of Q, K or V gives the length of loop {untold[0]}")
     _verify_order([clause.kind for clause in said.inputs], [each.kind for each in said.results])
     require_float(*op.results)
     require_integer(
         *(c.value for c in said.inputs if c.value and c.kind in (*spec.TERMS, Kind.KEEP_IF_ODD))
     )
     if op.result.type.dtype not in FORMATS:
-        raise ValueError(f"no kernel returns {op.result.type.element}")
+        raise Invalid(f"no kernel returns {op.result.type.element}")
     spec.config(op)
     for name in spec.LOG_BASE, spec.MAX_OFFSET:
         if (
             not isinstance(number := op.attributes.get(name, 1.0), float)
             or not 0 < number < math.inf
         ):
-            raise ValueError(f"`{name}` must be a positive number with no type, such as 1.0")
+            raise Invalid(f"`{name}` must be a positive number with no type, such as 1.0")
 
 
 def _verify_layout(clause: Clause, value: Value, loops: Loops) -> None:
@@ -75,27 +76,27 @@ def _verify_layout(clause: Clause, value: Value, loops: Loops) -> None:
     )
     if not fits or len({factor[::2] for factor in flat}) < len(flat):
         text = layouts.to_text(clause.layout, loops)
-        raise ValueError(f'"{text}" is not a layout of {value.name}, a {value.type}')
+        raise Invalid(f'"{text}" is not a layout of {value.name}, a {value.type}')
     for factor in flat:
         if factor.loop[0] not in spec.MATRIX_LOOPS[clause.kind]:
-            raise ValueError(f"its `{clause.kind}` cannot run over loop {factor.loop}")
+            raise Invalid(f"its `{clause.kind}` cannot run over loop {factor.loop}")
 
 
 def _verify_order(inputs: list[Kind], results: list[Kind]) -> None:
     if tuple(inputs[:3]) != spec.MATRICES or set(inputs[3:]) & {*spec.MATRICES, Kind.LSE}:
-        raise ValueError("its first inputs, and only those, must be query, key and value")
+        raise Invalid("its first inputs, and only those, must be query, key and value")
     follows: dict[Kind, tuple[Kind, ...]] = dict.fromkeys(spec.TERMS, spec.EDGES + spec.TERMS)
     follows |= dict.fromkeys(spec.FINITE, spec.MASKS + spec.TERMS)
     for index, kind in enumerate(inputs[3:], 3):
         if kind in follows and inputs[index - 1] not in follows[kind]:
-            raise ValueError(f"`{kind}` must follow one of {', '.join(follows[kind])}")
+            raise Invalid(f"`{kind}` must follow one of {', '.join(follows[kind])}")
         if kind is Kind.TANH and not set(inputs[3:index]) <= set(spec.SCALINGS):
-            raise ValueError("only scalings may come before `tanh`")
+            raise Invalid("only scalings may come before `tanh`")
     state = [kind for kind in inputs if kind in spec.STATE]
     if state and not tuple(state) == tuple(results) == spec.STATE:
-        raise ValueError("with a state, it must take and return acc, row_max and row_sum")
+        raise Invalid("with a state, it must take and return acc, row_max and row_sum")
     if not state and (results[0] is not Kind.OUT or set(results[1:]) - {Kind.LSE, *spec.STATE[1:]}):
-        raise ValueError("it returns out, then any of lse, row_max and row_sum")
+        raise Invalid("it returns out, then any of lse, row_max and row_sum")
 
 
 def matrices(op: Op) -> list[Value]:

@@ -13,7 +13,7 @@ Each input is a word, perhaps an operand, and its layout. They apply in the orde
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from attnladder.reference.core.config import Config, Product
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.dialects.fused import layouts
 from attnladder.reference.ir.dialects.fused.layouts import Layout, Loops
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.text import forms
 from attnladder.reference.ir.text.parser import Parser
 from attnladder.reference.ir.text.printer import Printer
@@ -118,7 +119,7 @@ def read(op: Op) -> Spec:
     for word in str(op.attribute(LOOPS)).split():
         found = re.fullmatch(rf"([{''.join(LETTERS)}]\d{{0,2}})=(\?|\d{{1,18}})", word)
         if not found or found[1] in loops:
-            raise ValueError(f"`{word[:40]}` must name a new loop and its length, as in m=4 or n=?")
+            raise Invalid(f"`{word[:40]}` must name a new loop and its length, as in m=4 or n=?")
         loops[found[1]] = None if found[2] == "?" else int(found[2])
     return Spec(
         loops, _clauses(op, INPUTS, op.operands, loops), _clauses(op, RESULTS, op.results, loops)
@@ -138,18 +139,25 @@ def _clauses(op: Op, name: str, values: list[Value], loops: Loops) -> list[Claus
                 layout = layouts.from_text(" ".join(map(str, text)), loops)
                 clauses.append(Clause(Kind(kind), value, layout or ((),) * len(value.type.shape)))
             case _:
-                raise ValueError(f"{str(words)[:60]} cannot be one of its {name}")
+                raise Invalid(f"{str(words)[:60]} cannot be one of its {name}")
     if left:
-        raise ValueError(f"its `{name}` do not say what {left[-1].name} is")
+        raise Invalid(f"its `{name}` do not say what {left[-1].name} is")
     return clauses
 
 
 def config(op: Op) -> Config:
-    try:
-        stated = op.attributes.get(CONFIG, {})
-        return Config(**{name: Product(**settings) for name, settings in stated.items()})
-    except (TypeError, AttributeError) as error:
-        raise ValueError(f"its `{CONFIG}` is not a Config: {error}") from None
+    products = _settings(op.attributes.get(CONFIG, {}), Config)
+    return Config(**{name: Product(**_settings(each, Product)) for name, each in products.items()})
+
+
+def _settings(stated: Any, record: Any) -> dict[str, Any]:
+    """`stated`, once it is known to be a dictionary of some of the record's fields."""
+    names = [field.name for field in fields(record)]
+    if not isinstance(stated, dict) or not stated.keys() <= set(names):
+        raise Invalid(f"its `{CONFIG}` is not a Config: expected any of {', '.join(names)}")
+    if not isinstance(stated.get("instruction", ""), str):
+        raise Invalid(f"its `{CONFIG}` is not a Config: an instruction's name is a string")
+    return stated
 
 
 def config_attribute(settings: Config) -> dict[str, Any]:

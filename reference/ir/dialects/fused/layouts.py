@@ -17,6 +17,7 @@ import numpy as np
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.types import Shape
+from attnladder.reference.ir.errors import Invalid
 
 
 class Factor(NamedTuple):
@@ -108,7 +109,7 @@ def from_text(text: str, loops: Loops) -> Layout:
     def read(word: str) -> Factor:
         found = re.fullmatch(_FACTOR, word)
         if not found or found[1] not in loops:
-            raise ValueError(f"`{word[:40]}` is not a loop, or a part of one such as b/4 or b%4")
+            raise Invalid(f"`{word[:40]}` is not a loop, or a part of one such as b/4 or b%4")
         length, stride = loops[found[1]], int(found[2] or 1)
         return Factor(found[1], int(found[3]) if found[3] else length and length // stride, stride)
 
@@ -151,9 +152,7 @@ def _parts(loop: str, flat: Sequence[Factor], sizes: Sizes) -> list[Factor]:
     for factor in [*own, Factor(loop, 1, sizes[loop])]:
         if factor.stride != reached:
             if not reached or factor.stride % reached:
-                raise ValueError(
-                    f"loop {loop} has length {sizes[loop]}, which its parts do not fit"
-                )
+                raise Invalid(f"loop {loop} has length {sizes[loop]}, which its parts do not fit")
             parts.append(Factor(loop, factor.stride // reached, reached))
         parts.append(factor)
         reached = factor.stride * (factor.size or 0)
@@ -169,7 +168,7 @@ def arranged(array: Array, layout: Layout, groups: Sequence[Sequence[str]], size
     for index, (axis, length) in enumerate(zip(axes, array.shape, strict=True)):
         if (wanted := math.prod(_lengths(axis))) != length:
             loops = " and ".join(f"loop {factor.loop}" for factor in axis) or "its layout"
-            raise ValueError(f"axis {index} has size {length}, but for {loops} it needs {wanted}")
+            raise Invalid(f"axis {index} has size {length}, but for {loops} it needs {wanted}")
     flat = [factor for axis in axes for factor in axis]
     leading, *matrix = ([p for loop in g for p in _parts(loop, flat, sizes)] for g in groups)
     parts = leading + matrix[0] + matrix[1]

@@ -13,11 +13,9 @@ from attnladder.reference.ir.core.types import Type, shape_text
 from attnladder.reference.ir.dialects.iree import util
 from attnladder.reference.ir.dialects.upstream import arith, scf
 from attnladder.reference.ir.dialects.upstream.func import show
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.ops.constraints import (
-    Constraints,
-    sizes_from_operands,
-)
+from attnladder.reference.ir.ops.constraints import Constraints, sizes_from_operands
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -112,7 +110,7 @@ def _bitcast(interpreter: Interpreter, op: Op, *arrays: Array) -> Array:
     elements = np.ascontiguousarray(arrays[0], source.dtype).reshape(-1, 1).view(np.uint8)
     bits = np.unpackbits(elements, 1, source.bits, "little")
     if bits.size != math.prod(shape) * target.bits:
-        raise ValueError(f"{bits.size} bits do not make a {shape_text(shape)} of {target.element}")
+        raise Invalid(f"{bits.size} bits do not make a {shape_text(shape)} of {target.element}")
     packed = np.packbits(bits.reshape(-1, target.bits), 1, "little")
     return packed.view(target.dtype).reshape(shape)
 

@@ -13,6 +13,7 @@ from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Type
 from attnladder.reference.ir.dialects.iree import flow
 from attnladder.reference.ir.dialects.upstream import slices
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.ops.indices import INDEX
@@ -81,7 +82,7 @@ def _parse_workgroups(parser: Parser, op: Op) -> None:
         """A type, or `%argument`, or `%argument as type`."""
         source = parser.operand() if parser.token.kind == "value" else None
         if source and source not in arguments:
-            raise ValueError(f"a result overwrites {source.name}, which is not an argument")
+            raise Invalid(f"a result overwrites {source.name}, which is not an argument")
         tied.append(arguments.index(source) if source else -1)
         type = source.type if source and not parser.accept("as") else parser.type()
         op.operands += parser.bracketed("{", parser.operand) if None in type.shape else []
@@ -108,6 +109,8 @@ def overwritten(op: Op) -> list[int]:
 
 def arguments_and_sizes(op: Op) -> tuple[list[Value], list[Value]]:
     """Of `WORKGROUPS`: its arguments, and the size of each `?` in them and then in its results."""
+    if len(op.integers(SEGMENTS)) != 4:
+        raise Invalid(f"`{SEGMENTS}` must count its four lists of operands")
     workload, arguments, *_ = op.integers(SEGMENTS)
     return op.operands[workload : workload + arguments], op.operands[workload + arguments :]
 
@@ -115,11 +118,11 @@ def arguments_and_sizes(op: Op) -> tuple[list[Value], list[Value]]:
 def _verify_workgroups(op: Op) -> None:
     (arguments, sizes), tied = arguments_and_sizes(op), overwritten(op)
     if len(tied) != len(op.results) or not set(tied) <= set(range(-1, len(arguments))):
-        raise ValueError(f"`{TIED}` must give an argument, or -1, for each result")
+        raise Invalid(f"`{TIED}` must give an argument, or -1, for each result")
     if len(op.regions[0].arguments) != len(arguments) + tied.count(-1) or not op.regions[0].ops:
-        raise ValueError("its body must take each argument, then each result that is new")
+        raise Invalid("its body must take each argument, then each result that is new")
     if len(sizes) != sum(value.type.shape.count(None) for value in arguments + op.results):
-        raise ValueError("it needs a size for each ? of its arguments and results")
+        raise Invalid("it needs a size for each ? of its arguments and results")
 
 
 def _parse_dim(parser: Parser, op: Op) -> None:
@@ -170,11 +173,11 @@ def _parse_access(parser: Parser, op: Op) -> None:
 
 def _verify_dim(op: Op) -> None:
     if op.integer("index") < 0 or op.result.type != INDEX:
-        raise ValueError("it takes the number of an axis, and gives an index")
+        raise Invalid("it takes the number of an axis, and gives an index")
 
 
 def _not_run(interpreter: Interpreter, op: Op, *arrays: Array) -> Array:
-    raise ValueError("it works only in the function that is run, not in one that is called")
+    raise Invalid("it works only in the function that is run, not in one that is called")
 
 
 def _edge(

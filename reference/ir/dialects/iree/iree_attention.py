@@ -16,6 +16,7 @@ from attnladder.reference.ir.core.ssa import Block, Op, Value
 from attnladder.reference.ir.core.types import FLOATS, Type
 from attnladder.reference.ir.dialects.iree import iree_spec
 from attnladder.reference.ir.dialects.upstream import linalg
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import OpDefinition, Role, Storage, require_float
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text import forms, writers
@@ -157,7 +158,7 @@ def _evaluate(
     groups = iree_spec.loop_groups(op)
     scores = math.prod(sizes[loop] for loop in groups.batch + groups.queries + groups.keys)
     if scores > MAX_SCORES:
-        raise ValueError(
+        raise Invalid(
             f"it has {scores:,} scores, and `exact` and `interpreter` stop at {MAX_SCORES:,}; "
             "make it smaller, or run it on a rung such as cpu"
         )
@@ -175,13 +176,13 @@ def _verify(op: Op) -> None:
     require_float(*op.operands[:4], *op.results)
     linalg.require_results_like_outs(op)
     if op.operands[3].type.is_tensor:
-        raise ValueError(f"its scale must be a scalar, not {op.operands[3].type}")
+        raise Invalid(f"its scale must be a scalar, not {op.operands[3].type}")
     loop_sizes(op, [operand.type.shape for operand in op.operands])
     iree_spec.loop_groups(op)
     iree_spec.qk_attrs(op), iree_spec.pv_attrs(op)
     region = op.regions[0]
     if len(region.arguments) != 1 or len(region.yielded) != 1:
-        raise ValueError("its region must take one score and yield one")
+        raise Invalid("its region must take one score and yield one")
     require_float(*region.arguments, *region.yielded)
     linalg.require_scalar_region(op)
 
@@ -202,7 +203,8 @@ def _parse(parser: Parser, op: Op) -> None:
         matrices = (queries, dim), (keys, dim), v, (queries, v_dim)
         op.attributes["indexing_maps"] = [AffineMap(v_dim + 1, batch + each) for each in matrices]
     maps = op.attribute("indexing_maps")
-    if isinstance(maps, list) and 4 <= len(maps) == len(op.operands) - 1 and maps[3].results:
+    are_maps = isinstance(maps, list) and all(isinstance(map, AffineMap) for map in maps)
+    if are_maps and 4 <= len(maps) == len(op.operands) - 1 and maps[3].results:
         op.attributes["indexing_maps"] = [*maps[:3], AffineMap(maps[0].loops, ()), *maps[3:]]
     if not op.regions:
         score = Value(Type("f32"), "%score")

@@ -10,11 +10,9 @@ from attnladder.reference.ir.core.attributes import DenseArray
 from attnladder.reference.ir.core.ssa import Op, integer_list
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
 from attnladder.reference.ir.dialects.upstream import linalg
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.ops.constraints import (
-    Constraints,
-    axis_terms,
-)
+from attnladder.reference.ir.ops.constraints import Constraints, axis_terms
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Storage,
@@ -52,11 +50,11 @@ def _require_shapes(op: Op, shapes: Sequence[Shape]) -> None:
     source, table, *mask, out = shapes
     depth, batch = len(op.integers(AXES)), out[: batch_rank(op)]
     if not (fits(table, (*batch, depth)) or (depth == 1 and fits(table, batch))):
-        raise ValueError(f"its indices are {shape_text(table)}, not {shape_text((*batch, depth))}")
+        raise Invalid(f"its indices are {shape_text(table)}, not {shape_text((*batch, depth))}")
     if mask and not fits(mask[0], batch):
-        raise ValueError(f"its mask is {shape_text(mask[0])}, not {shape_text(batch)}")
+        raise Invalid(f"its mask is {shape_text(mask[0])}, not {shape_text(batch)}")
     if not fits(source[depth:], out[len(batch) :]):
-        raise ValueError(f"its result does not end in slices of {shape_text(source[depth:])}")
+        raise Invalid(f"its result does not end in slices of {shape_text(source[depth:])}")
 
 
 def _verify(op: Op) -> None:
@@ -66,9 +64,9 @@ def _verify(op: Op) -> None:
     require_integer(*op.operands[1:-1])
     axes = op.integers(AXES)
     if not axes or sorted(axes) != list(range(len(op.operands[0].type.shape)))[: len(axes)]:
-        raise ValueError(f"`{AXES}` must be a permutation of the source's first axes, not {axes}")
+        raise Invalid(f"`{AXES}` must be a permutation of the source's first axes, not {axes}")
     if batch_rank(op) < 0:
-        raise ValueError("its result has fewer axes than one slice")
+        raise Invalid("its result has fewer axes than one slice")
     _require_shapes(op, [operand.type.shape for operand in op.operands])
 
 

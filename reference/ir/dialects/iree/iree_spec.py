@@ -14,6 +14,7 @@ from attnladder.reference.ir.core.attributes import AffineMap
 from attnladder.reference.ir.core.loops import indexing_maps
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Type
+from attnladder.reference.ir.errors import Invalid
 
 ATTENTION, ONLINE_ATTENTION = "iree_linalg_ext.attention", "iree_linalg_ext.online_attention"
 INDEX, YIELD = "iree_linalg_ext.index", "iree_linalg_ext.yield"
@@ -67,20 +68,20 @@ def loop_groups(op: Op) -> LoopGroups:
     for map in indexing_maps(op):
         sets.append({loop for loop in map.results if isinstance(loop, int)})
         if len(sets[-1]) < len(map.results):
-            raise ValueError("each of its maps must list distinct loops")
+            raise Invalid("each of its maps must list distinct loops")
     q, k, v, _, mask, out, row_max, row_sum = by_operand(op, sets)
     batch = (q & v) | (k & out)
     dim = (q & k) - batch
     keys = k - batch - dim
     queries, v_dim = q - batch - dim, v - batch - keys
     if not keys and op.name == ATTENTION:  # a partial reduction keeps a state for each key
-        raise ValueError("its maps have no loop over the keys: one that K has and Q has not")
+        raise Invalid("its maps have no loop over the keys: one that K has and Q has not")
     if out != batch | queries | v_dim:
-        raise ValueError("its output's map must list exactly the batch, query and value loops")
+        raise Invalid("its output's map must list exactly the batch, query and value loops")
     if mask is not None and not mask <= batch | queries | keys:
-        raise ValueError("its mask's map may list only batch, query and key loops")
+        raise Invalid("its mask's map may list only batch, query and key loops")
     if row_max is not None and not row_max == row_sum == batch | queries:
-        raise ValueError("the maps of its max and sum must list exactly the batch and query loops")
+        raise Invalid("the maps of its max and sum must list exactly the batch and query loops")
     return LoopGroups(*(sorted(group) for group in (batch, queries, dim, keys, v_dim)))
 
 
@@ -101,7 +102,7 @@ def pv_attrs(op: Op) -> dict[str, Any]:
 def _dictionary(owner: dict[str, Any], key: str) -> dict[str, Any]:
     found = owner.get(key, {})
     if not isinstance(found, dict):
-        raise ValueError(f"`{key}` must be a dictionary, in braces")
+        raise Invalid(f"`{key}` must be a dictionary, in braces")
     return found
 
 

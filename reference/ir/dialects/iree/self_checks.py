@@ -11,6 +11,7 @@ from attnladder.reference.ir.core.attributes import Constant, Opaque
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import Type, fits, shape_text
 from attnladder.reference.ir.dialects.upstream.func import show
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import OpDefinition, require_float, require_integer
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text.parser import Parser
@@ -50,7 +51,7 @@ def _tolerance(op: Op, name: str) -> float:
     if isinstance(given, Constant) and not given.type.is_tensor:
         return float(given.data)
     if not isinstance(given, int | float) or not 0 <= given < 1e300:
-        raise ValueError(f"`{name}` must be a number that is not negative")
+        raise Invalid(f"`{name}` must be a number that is not negative")
     return float(given)
 
 
@@ -59,9 +60,9 @@ def _comparison(*, almost: bool, operands: int) -> OpDefinition:
         actual = op.operands[0].type
         expected = op.operands[1] if operands == 2 else op.attribute("value")
         if operands == 1 and not isinstance(expected, Constant):
-            raise ValueError("it needs the expected value as `dense<...>`, with a type")
+            raise Invalid("it needs the expected value as `dense<...>`, with a type")
         if expected.type.dtype != actual.dtype or not fits(expected.type.shape, actual.shape):
-            raise ValueError(f"it compares a {actual} with a {expected.type}")
+            raise Invalid(f"it compares a {actual} with a {expected.type}")
         if almost:
             require_float(*op.operands)
         for name in _TOLERANCES:
@@ -116,7 +117,7 @@ def _parse_assert(parser: Parser, op: Op) -> None:
 
 def _assert(interpreter: Interpreter, op: Op, condition: Array) -> list[Array]:
     if interpreter.first_fault(condition == 0, condition) is not None:
-        raise ValueError(str(op.attribute("msg")))
+        raise Invalid(str(op.attribute("msg")))
     return []
 
 

@@ -8,10 +8,8 @@ from attnladder.reference.ir.core.attributes import UNIT, Constant, Opaque, Symb
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.dialects.upstream import arith, scf
 from attnladder.reference.ir.dialects.upstream.func import require_symbol
-from attnladder.reference.ir.ops.constraints import (
-    Constraints,
-    passed_on_sizes,
-)
+from attnladder.reference.ir.errors import Invalid
+from attnladder.reference.ir.ops.constraints import Constraints, passed_on_sizes
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -58,10 +56,10 @@ def _verify_assume(op: Op) -> None:
     scf.require_types("its results are", op.results, op.operands)
     rows = op.attribute("assumptions")
     if not isinstance(rows, list) or len(rows) != len(op.operands):
-        raise ValueError("it needs assumptions for each operand")
+        raise Invalid("it needs assumptions for each operand")
     for row in rows:
         if not isinstance(row, list) or not all(isinstance(each, Opaque) for each in row):
-            raise ValueError("each operand needs a list of assumptions")
+            raise Invalid("each operand needs a list of assumptions")
 
 
 def _assumed(op: Op, operand: int, number: int) -> bool:
@@ -122,7 +120,7 @@ def _load(interpreter: Interpreter, op: Op) -> Array:
         return interpreter.globals[op.symbol]
     initial = op.symbol.attributes.get("initial_value") if isinstance(op.symbol, Op) else None
     if not isinstance(initial, Constant):
-        raise ValueError(f"the value of @{name} is not in the text")
+        raise Invalid(f"the value of @{name} is not in the text")
     return initial.data
 
 

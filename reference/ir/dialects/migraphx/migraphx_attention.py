@@ -7,6 +7,7 @@ from attnladder.reference.ir.core.attributes import SEGMENTS, Constant, DenseArr
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Type, same_types, shape_text, types_text
 from attnladder.reference.ir.dialects.migraphx.migraphx_decompose import Attention, decompose
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -52,11 +53,11 @@ def _is_causal(op: Op, implied: set[str]) -> bool:
     text = re.sub(r".*features", "", given.text if isinstance(given, Opaque) else str(given))
     named = set(re.findall(r"\w+", text)) - {"none"}
     if unknown := named - set(_FEATURES):
-        raise ValueError(f"there is no feature {min(unknown)}; there are {', '.join(_FEATURES)}")
+        raise Invalid(f"there is no feature {min(unknown)}; there are {', '.join(_FEATURES)}")
     if missing := named - implied - {"causal"}:
-        raise ValueError(f"the feature {min(missing)} lacks its operand or attribute")
+        raise Invalid(f"the feature {min(missing)} lacks its operand or attribute")
     if unnamed := implied - named:
-        raise ValueError(f"it has the operand or attribute of {min(unnamed)}, but not the feature")
+        raise Invalid(f"it has the operand or attribute of {min(unnamed)}, but not the feature")
     return "causal" in named
 
 
@@ -64,7 +65,7 @@ def _read(op: Op) -> Attention:
     counts, operands = op.integers(SEGMENTS), iter(op.operands)
     optional_fit = len(counts) == 6 and counts[3] >= 0 and set(counts[4:]) <= {0, 1}
     if not optional_fit or counts[:3] != [1, 1, 1] or sum(counts) != len(op.operands):
-        raise ValueError("it takes Q, K, V, the region's inputs, and at most one of each length")
+        raise Invalid("it takes Q, K, V, the region's inputs, and at most one of each length")
     (q,), (k,), (v,), inputs, last_key, past_len = (list(islice(operands, n)) for n in counts)
     window, splits = (
         op.integer(name) if name in op.attributes else None
@@ -74,7 +75,7 @@ def _read(op: Op) -> Attention:
     causal = _is_causal(op, {name for name, on in zip(_FEATURES, present, strict=True) if on})
     softmax_type = op.attributes.get("softmaxType", v.type)
     if not (isinstance(softmax_type, Type) and softmax_type.is_float and v.type.is_float):
-        raise ValueError("V and the softmax's type must be floats")
+        raise Invalid("V and the softmax's type must be floats")
     last, past = (next(iter(each), None) for each in (last_key, past_len))
     return Attention(q, k, v, inputs, last, past, causal, window, splits, softmax_type.element)
 
@@ -86,25 +87,25 @@ def _verify(op: Op) -> None:
     require_float(*op.results)
     if not 2 <= len(q) == len(k) == len(v) or q[-1] != k[-2] or k[-1] != v[-2]:
         shapes = ", ".join(map(shape_text, (q, k, v)))
-        raise ValueError(f"Q, K and V must end in MxD, DxN and NxE, but they are {shapes}")
+        raise Invalid(f"Q, K and V must end in MxD, DxN and NxE, but they are {shapes}")
     batch, keys = q[:-2], k[-1]
     if k[:-2] != v[:-2] or any(not n or all % n for all, n in zip(batch, k, strict=False)):
-        raise ValueError("K and V must have the same leading axes, and each must divide Q's")
+        raise Invalid("K and V must have the same leading axes, and each must divide Q's")
     for length in filter(None, (attention.last_key, attention.past_len)):
         own = length.type.shape
         if length.type.dtype != "int32" or not (own == batch[: len(own)] or set(own) == {1}):
-            raise ValueError(f"{length.name} must hold an i32 for each of {shape_text(batch)}")
+            raise Invalid(f"{length.name} must hold an i32 for each of {shape_text(batch)}")
     if attention.past_len and not attention.causal:
-        raise ValueError("the feature prefix_offset needs causal")
+        raise Invalid("the feature prefix_offset needs causal")
     if attention.window is not None and not (attention.last_key and 0 < attention.window <= keys):
-        raise ValueError(f"a sliding window needs kvcache, and a size from 1 to {keys}")
+        raise Invalid(f"a sliding window needs kvcache, and a size from 1 to {keys}")
     if attention.splits is not None:
         if attention.splits < 2 or keys % attention.splits or len(op.results) < 2:
-            raise ValueError(f"splitKV must be above 1, divide {keys} keys, and have an lse result")
+            raise Invalid(f"splitKV must be above 1, divide {keys} keys, and have an lse result")
         batch, keys = (*batch, attention.splits), keys // attention.splits
     require_shape(op, (*batch, q[-2], v[-1]))
     if any(lse.type.shape != (*batch, q[-2]) for lse in op.results[1:]):
-        raise ValueError(f"its lse must have the shape {shape_text((*batch, q[-2]))}")
+        raise Invalid(f"its lse must have the shape {shape_text((*batch, q[-2]))}")
     element = attention.q.type.element if attention.q.type.is_float else "i32"
     _verify_region(op, Type(element, (*batch, q[-2], keys), True), attention.region_inputs)
 
@@ -115,9 +116,9 @@ def _verify_region(op: Op, scores: Type, inputs: list[Value]) -> None:
         return
     given = [scores, *(value.type for value in inputs)]
     if not same_types(given, [value.type for value in region.arguments]):
-        raise ValueError(f"its region must take {types_text(given)}")
+        raise Invalid(f"its region must take {types_text(given)}")
     if not region.ops or [value.type.shape for value in region.yielded] != [scores.shape]:
-        raise ValueError(f"its region must yield the scores, a {shape_text(scores.shape)}")
+        raise Invalid(f"its region must yield the scores, a {shape_text(scores.shape)}")
 
 
 OPS = {

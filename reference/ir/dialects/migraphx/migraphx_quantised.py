@@ -12,6 +12,7 @@ from attnladder.reference.ir.core.attributes import SEGMENTS, DenseArray
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import SHAPED
 from attnladder.reference.ir.dialects.shared import graph
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,
@@ -96,11 +97,11 @@ def _verify_quant_dot(op: Op) -> None:
     graph.verify_product(op)
     matrices, scales = op.operands[:2], op.operands[2:]
     if len(scales) == 1:
-        raise ValueError("it takes a scale for both matrices or for neither")
+        raise Invalid("it takes a scale for both matrices or for neither")
     for matrix, scale in zip(matrices, scales, strict=False):
         require_float(matrix, scale)
         if scale.type.shape != matrix.type.shape:
-            raise ValueError(f"the scale {scale.name} must have the shape of {matrix.name}")
+            raise Invalid(f"the scale {scale.name} must have the shape of {matrix.name}")
 
 
 def _quant_dot(interpreter: Interpreter, op: Op, a: Array, b: Array, *scales: Array) -> Array:
@@ -117,7 +118,7 @@ def _verify_unpack(op: Op) -> None:
     source, target = op.operands[0].type, op.result.type
     require_integer(op.operands[0], op.result)
     if not {source.element[-2:], target.element[-2:]} <= {"i4", "i8"}:
-        raise ValueError(f"it works on 8 or 4 bits, not on {source.element} and {target.element}")
+        raise Invalid(f"it works on 8 or 4 bits, not on {source.element} and {target.element}")
     axis, shape = graph.axis(op), list(source.static_shape)
     if source.element.endswith("i8"):
         shape[axis] *= 2

@@ -4,14 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import SHAPED, shape_text
 from attnladder.reference.ir.dialects.shared import graph
 from attnladder.reference.ir.dialects.shared.constants import constant
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import Role, require_shape
 from attnladder.reference.ir.text import writers
 from attnladder.reference.ir.text.parser import Parser
@@ -41,7 +40,7 @@ def _flatten(op: Op, array: Array) -> Array:
     """A matrix whose rows are the axes before `axis`."""
     axis = op.integer("axis")
     if abs(axis) > array.ndim:
-        raise ValueError(f"a {shape_text(array.shape)} tensor has no axis {axis}")
+        raise Invalid(f"a {shape_text(array.shape)} tensor has no axis {axis}")
     return numerics.reshape(array, [math.prod(array.shape[:axis]), math.prod(array.shape[axis:])])
 
 
@@ -49,7 +48,7 @@ def _slice(op: Op, array: Array) -> Array:
     index: list[Any] = [slice(None)] * array.ndim
     axes, starts, ends = graph.axes(op), op.integers("starts"), op.integers("ends")
     if not len(axes) == len(starts) == len(ends):
-        raise ValueError("`axes`, `starts` and `ends` must have the same length")
+        raise Invalid("`axes`, `starts` and `ends` must have the same length")
     for axis, start, end in zip(axes, starts, ends, strict=True):
         index[axis] = slice(start, end)
     return array[(*index, ...)]
@@ -62,15 +61,15 @@ def _expand(op: Op, array: Array, aligned: list[int]) -> Array:
     if len(aligned) != len(lens) or any(
         a not in (1, n) for a, n in zip(aligned, lens, strict=True)
     ):
-        raise ValueError(f"a {shape_text(array.shape)} does not broadcast to {shape_text(lens)}")
-    return np.broadcast_to(numerics.reshape(array, aligned), lens)
+        raise Invalid(f"a {shape_text(array.shape)} does not broadcast to {shape_text(lens)}")
+    return numerics.broadcast(numerics.reshape(array, aligned), lens)
 
 
 def _broadcast(op: Op, array: Array) -> Array:
     """The operand's first axis lands at `axis`."""
     before, rank = op.integer("axis"), len(op.integers("out_lens"))
     if before not in range(max(rank, 1)):
-        raise ValueError(f"the result has no axis {before}")
+        raise Invalid(f"the result has no axis {before}")
     shape = list(array.shape)
     while len(shape) > rank - before and shape[-1] == 1:
         shape.pop()

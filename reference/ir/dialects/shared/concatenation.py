@@ -8,6 +8,7 @@ from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.constraints import Constraints, axis_terms
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
@@ -21,12 +22,12 @@ from attnladder.reference.ir.ops.indices import require_tensors
 
 def _joined_shape(shapes: Sequence[Shape], axis: int) -> Shape:
     if axis not in range(len(shapes[0])):
-        raise ValueError(f"an operand has no axis {axis}")
+        raise Invalid(f"an operand has no axis {axis}")
     joined = [*shapes[0][:axis], None, *shapes[0][axis + 1 :]]
     for shape in shapes:
         if not fits(joined, shape):
             both = f"a {shape_text(shapes[0])} and a {shape_text(shape)}"
-            raise ValueError(f"{both} cannot be joined along axis {axis}")
+            raise Invalid(f"{both} cannot be joined along axis {axis}")
         joined = [own if size is None else size for size, own in zip(joined, shape, strict=True)]
         joined[axis] = None
     lengths = [shape[axis] for shape in shapes]

@@ -8,6 +8,7 @@ from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.attributes import Constant
 from attnladder.reference.ir.core.ssa import Op, Value
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.constraints import pointwise_sizes
 from attnladder.reference.ir.ops.definition import OpDefinition, Role, require_shape
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
@@ -45,19 +46,19 @@ def constant(
     def verify(op: Op) -> None:
         held = _held_by(op)
         if held is None or not op.attributes.keys() & names:
-            raise ValueError(
+            raise Invalid(
                 f"it needs the attribute `{names[0]}`: a number or `dense<...>`, with a type"
             )
         if not (one_fills_any_shape and numerics.stored(held.data).size == 1):
             require_shape(op, held.type.shape)
         if held.type.dtype != op.result.type.dtype:
-            raise ValueError(f"its value is {held.type}, but its result is {op.result.type}")
+            raise Invalid(f"its value is {held.type}, but its result is {op.result.type}")
 
     def evaluate(interpreter: Interpreter, op: Op) -> Array:
         data = known(op.result)
         assert data is not None
         if op.result.type.admits(data.shape):
             return data
-        return np.broadcast_to(data[(0,) * data.ndim], op.result.type.static_shape)
+        return numerics.broadcast(np.asarray(data[(0,) * data.ndim]), op.result.type.static_shape)
 
     return OpDefinition(evaluate, verify, 0, Role.CONSTANT, sizes=pointwise_sizes)

@@ -14,6 +14,7 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
 from attnladder.reference.ir.dialects.shared.constants import known
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import (
     Axes,
     OpDefinition,
@@ -37,7 +38,7 @@ def axes(op: Op) -> list[int]:
     given = op.integers("axes") if "axes" in op.attributes else [op.integer("axis")]
     found = [axis % rank for axis in given if -rank <= axis < rank]
     if len(set(found)) != len(given):
-        raise ValueError(f"{given} are not distinct axes of a {shape_text(shape_of(op))} tensor")
+        raise Invalid(f"{given} are not distinct axes of a {shape_text(shape_of(op))} tensor")
     return found
 
 
@@ -45,7 +46,7 @@ def axis(op: Op) -> int:
     """The same, of an op that takes only one."""
     found = axes(op)
     if len(found) != 1:
-        raise ValueError("it takes one axis")
+        raise Invalid("it takes one axis")
     return found[0]
 
 
@@ -56,7 +57,7 @@ def integers(op: Op, name: str, operand: int = 1) -> list[int]:
     value = op.operands[operand]
     data = known(value)
     if data is None or value.type.is_float or data.size > 64:
-        raise ValueError(f"its {name}, {value.name}, must be a short constant list of integers")
+        raise Invalid(f"its {name}, {value.name}, must be a short constant list of integers")
     return [int(item) for item in data.flat]
 
 
@@ -72,7 +73,7 @@ def view(
         require_same_element(op.operands[0], op.result)
         source = op.operands[0].type
         if None not in source.shape:  # or else the same checks are made as it runs
-            blank = np.broadcast_to(False, source.static_shape)  # one stored element
+            blank = numerics.broadcast(np.asarray(False), source.static_shape)  # one stored element
             require_shape(op, function(op, blank).shape)
 
     def evaluate(interpreter: Interpreter, op: Op, array: Array, *constants: Array) -> Array:
@@ -92,7 +93,7 @@ def transposition(
     def order(op: Op) -> list[int]:
         given, rank = permutation(op), len(shape_of(op))
         if sorted(given) != list(range(rank)):
-            raise ValueError(f"{given} is not a permutation of {rank} axes")
+            raise Invalid(f"{given} is not a permutation of {rank} axes")
         return given
 
     def operand_axes(op: Op) -> list[Axes]:
@@ -107,7 +108,7 @@ def reshape(array: Array, sizes: Sequence[int]) -> Array:
     if shape.count(-1) == 1 and others > 0:
         shape[shape.index(-1)] = array.size // others
     if math.prod(shape) != array.size or min(shape, default=0) < 0:
-        raise ValueError(f"a {shape_text(array.shape)} cannot be reshaped to {list(sizes)}")
+        raise Invalid(f"a {shape_text(array.shape)} cannot be reshaped to {list(sizes)}")
     return numerics.reshape(array, shape)
 
 
@@ -121,7 +122,7 @@ def require_broadcast(op: Op, values: Sequence[Value]) -> None:
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
         lengths = set(sizes) - {1, None}
         if len(lengths) > 1:
-            raise ValueError(f"its operands' shapes differ: {', '.join(map(shape_text, shapes))}")
+            raise Invalid(f"its operands' shapes differ: {', '.join(map(shape_text, shapes))}")
         shape.insert(0, lengths.pop() if lengths else None if None in sizes else 1)
     require_shape(op, shape)
 
@@ -129,7 +130,7 @@ def require_broadcast(op: Op, values: Sequence[Value]) -> None:
 def require_number(*values: Value) -> None:
     for value in values:
         if value.type.element == "i1":
-            raise ValueError("it works on numbers, not on i1")
+            raise Invalid("it works on numbers, not on i1")
 
 
 def elementwise(
@@ -182,13 +183,13 @@ def verify_product(op: Op) -> None:
     if not (
         min(len(a), len(b)) >= 2 and fits(a[-1:], b[-2:-1]) and (shared_b or fits(a[:-2], b[:-2]))
     ):
-        raise ValueError(f"a {shape_text(a)} cannot be multiplied by a {shape_text(b)}")
+        raise Invalid(f"a {shape_text(a)} cannot be multiplied by a {shape_text(b)}")
     require_shape(op, (*a[:-1], b[-1]))
     for operand in op.operands[:2]:
         if operand.type.is_float != op.result.type.is_float:
-            raise ValueError(f"a product of {operand.type.element} is no {op.result.type.element}")
+            raise Invalid(f"a product of {operand.type.element} is no {op.result.type.element}")
         if not operand.type.is_float and operand.type.dtype.itemsize > 2:
-            raise ValueError(f"it multiplies integers of up to 16 bits, not {operand.type.element}")
+            raise Invalid(f"it multiplies integers of up to 16 bits, not {operand.type.element}")
 
 
 def product_axes(op: Op) -> list[Axes]:
@@ -208,6 +209,8 @@ def product(interpreter: Interpreter, op: Op, a: Array, b: Array) -> Array:
 
 
 def integer_limits(dtype: DType) -> tuple[int, int]:
+    if dtype == np.bool_:
+        raise Invalid("it works on numbers, not on i1")
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     return int(limits.min), int(limits.max)
 
@@ -239,7 +242,7 @@ def cast_role(op: Op) -> Role:
 def quotient(a: Array, b: Array) -> Array:
     """Integer division, which rounds towards zero where NumPy's rounds down."""
     if not b.all():
-        raise ValueError("it divides an integer by zero")
+        raise Invalid("it divides an integer by zero")
     return np.asarray((a - np.fmod(a, b)) // b)
 
 

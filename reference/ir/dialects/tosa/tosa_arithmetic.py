@@ -13,7 +13,7 @@ from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.dialects.shared import graph
 from attnladder.reference.ir.dialects.shared.graph import elementwise, folded, reduction, shape_of
 from attnladder.reference.ir.dialects.tosa.tosa_spelling import keyword
-from attnladder.reference.ir.errors import Unsupported
+from attnladder.reference.ir.errors import Invalid, Unsupported
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -31,7 +31,7 @@ _ROCMLIR_CASTS = ("fp_to_int_cast", "unsigned_cast")
 def _require_boolean(*values: Value) -> None:
     for value in values:
         if value.type.element != "i1":
-            raise ValueError(f"it needs i1 where it has {value.type.element}")
+            raise Invalid(f"it needs i1 where it has {value.type.element}")
 
 
 def _comparison(function: np.ufunc, role: Role) -> OpDefinition:
@@ -66,9 +66,12 @@ def _limits(op: Op) -> list[Any]:
     """Before TOSA 1.0, a clamp had one pair of limits for floats and another for integers."""
     kind = "val" if "min_val" in op.attributes else "fp" if op.result.type.is_float else "int"
     given = [op.attribute(f"{side}_{kind}") for side in ("min", "max")]
-    limits = [each.data.flat[0].item() if isinstance(each, Constant) else each for each in given]
+    limits = [
+        each.data.flat[0].item() if isinstance(each, Constant) and each.data.size else each
+        for each in given
+    ]
     if not all(isinstance(each, int | float) for each in limits) or not limits[0] <= limits[1]:
-        raise ValueError(f"`min_{kind}` and `max_{kind}` must be numbers, in that order")
+        raise Invalid(f"`min_{kind}` and `max_{kind}` must be numbers, in that order")
     return limits
 
 
@@ -97,7 +100,7 @@ def _verify_custom(op: Op) -> None:
     if op.attributes.get("domain_name") != "rocmlir" or name not in _ROCMLIR_CASTS:
         raise Unsupported(f"of custom operators, only rocMLIR's {' and '.join(_ROCMLIR_CASTS)} run")
     if (len(op.operands), len(op.results)) != (1, 1):
-        raise ValueError("a cast has one operand and one result")
+        raise Invalid("a cast has one operand and one result")
     require_shape(op, shape_of(op))
     graph.require_number(op.result)
 
@@ -119,6 +122,8 @@ def _position(find: Callable[..., Any], ignored: float) -> OpDefinition:
         require_shape(op, [n for axis, n in enumerate(shape_of(op)) if axis not in graph.axes(op)])
 
     def evaluate(interpreter: Interpreter, op: Op, array: Array) -> Any:
+        if not array.shape[graph.axis(op)]:
+            raise Invalid("its axis is empty")
         array = numerics.contiguous(interpreter.widened(array))
         if np.fmax in _extremes(op) and array.dtype.kind == "f":
             array = np.where(np.isnan(array), ignored, array)

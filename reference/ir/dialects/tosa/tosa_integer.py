@@ -11,6 +11,7 @@ from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.dialects.shared import graph
 from attnladder.reference.ir.dialects.tosa.tosa_quantised import old_setting, wide
 from attnladder.reference.ir.dialects.tosa.tosa_spelling import keyword
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import OpDefinition, require_integer, require_shape
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 
@@ -23,7 +24,7 @@ def _shift(function: Callable[[Op, Array, Array], Array]) -> OpDefinition:
     def evaluate(interpreter: Interpreter, op: Op, array: Array, by: Array) -> Array:
         bits, counts = op.result.type.bits, numerics.stored(by)
         if ((counts < 0) | (counts >= bits)).any():
-            raise ValueError(f"it can shift only by 0 to {bits - 1} bits")
+            raise Invalid(f"it can shift only by 0 to {bits - 1} bits")
         return numerics.elementwise(lambda x, by: function(op, x, by), array, by)
 
     return replace(graph.elementwise(np.add, 2, require=_require_bits), evaluate=evaluate)
@@ -43,7 +44,7 @@ def _verify_table(op: Op) -> None:
     require_integer(*op.operands, op.result)
     require_shape(op, graph.shape_of(op))
     if (op.operands[0].type.bits, graph.shape_of(op, 1)) not in ((8, (256,)), (16, (513,))):
-        raise ValueError("it looks up an i8 in 256 entries, or an i16 in 513")
+        raise Invalid("it looks up an i8 in 256 entries, or an i16 in 513")
 
 
 def _table(interpreter: Interpreter, op: Op, array: Array, table: Array) -> Array:
@@ -85,9 +86,9 @@ def _rescale(interpreter: Interpreter, op: Op, array: Array, *settings: Array) -
             numerics.unsigned(zero_out),
         )
     if {multiplier.size, shift.size} - {1, *array.shape[-1:]} or zero_in.size * zero_out.size != 1:
-        raise ValueError("it needs single zero points, and one scale or one for each channel")
+        raise Invalid("it needs single zero points, and one scale or one for each channel")
     if ((shift < 2) | (shift > 62)).any():
-        raise ValueError("its shift must be from 2 to 62")
+        raise Invalid("its shift must be from 2 to 62")
 
     def rescale(x: Array) -> Array:
         x = x - zero_in.item()

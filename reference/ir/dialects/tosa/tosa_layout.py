@@ -13,6 +13,7 @@ from attnladder.reference.ir.dialects.shared.concatenation import concatenation
 from attnladder.reference.ir.dialects.shared.constants import constant
 from attnladder.reference.ir.dialects.shared.graph import integers, shape_of, view
 from attnladder.reference.ir.dialects.tosa.tosa_quantised import old_setting, wide
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,
@@ -38,12 +39,12 @@ def _slice(op: Op, array: Array) -> Array:
     """A size of -1 runs to the end of its axis."""
     starts, sizes = integers(op, "start"), integers(op, "size", 2)
     if not len(starts) == len(sizes) == array.ndim:
-        raise ValueError(f"it needs a start and a size for each of {array.ndim} axes")
+        raise Invalid(f"it needs a start and a size for each of {array.ndim} axes")
     index: list[Any] = []
     for start, size, length in zip(starts, sizes, array.shape, strict=True):
         end = length if size == -1 else start + size
         if not 0 <= start <= end <= length:
-            raise ValueError(f"{sizes} from {starts} is outside a {shape_text(array.shape)}")
+            raise Invalid(f"{sizes} from {starts} is outside a {shape_text(array.shape)}")
         index.append(slice(start, end))
     return array[(*index, ...)]
 
@@ -52,10 +53,10 @@ def _tile(op: Op, array: Array) -> Array:
     """Repeating an axis of length 1 is a broadcast, and stays a view."""
     multiples = integers(op, "multiples")
     if len(multiples) != array.ndim or min(multiples, default=0) < 0:
-        raise ValueError(f"{multiples} is not a count for each of {array.ndim} axes")
+        raise Invalid(f"{multiples} is not a count for each of {array.ndim} axes")
     pairs = list(zip(multiples, array.shape, strict=True))
     spaced = array[(None, slice(None)) * array.ndim + (...,)]
-    repeated = np.broadcast_to(spaced, [size for pair in pairs for size in pair])
+    repeated = numerics.broadcast(spaced, [size for pair in pairs for size in pair])
     return numerics.reshape(repeated, [count * size for count, size in pairs])
 
 
@@ -63,7 +64,7 @@ def _pad_widths(op: Op) -> list[tuple[int, int]]:
     """How many elements go before and after each axis."""
     flat, rank = integers(op, "padding"), len(shape_of(op))
     if len(flat) != 2 * rank or min(flat, default=0) < 0:
-        raise ValueError(f"it needs two widths, neither negative, for each of {rank} axes")
+        raise Invalid(f"it needs two widths, neither negative, for each of {rank} axes")
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 
@@ -72,14 +73,16 @@ def _verify_pad(op: Op) -> None:
     pairs = zip(shape_of(op), _pad_widths(op), strict=True)
     require_shape(op, [None if size is None else size + sum(pair) for size, pair in pairs])
     if len(op.operands) == 3 and set(shape_of(op, 2)) - {1}:
-        raise ValueError("it pads with one number")
+        raise Invalid("it pads with one number")
 
 
 def _pad(interpreter: Interpreter, op: Op, array: Array, padding: Array, *fill: Array) -> Array:
     pairs = list(zip(array.shape, _pad_widths(op), strict=True))
     shape = [size + sum(pair) for size, pair in pairs]
     number = fill[0].reshape(()) if fill else np.asarray(old_setting(op, "input_zp"))
-    padded = numerics.writable(np.broadcast_to(interpreter.rounded(number, op.result.type), shape))
+    padded = numerics.writable(
+        numerics.broadcast(interpreter.rounded(number, op.result.type), shape)
+    )
     padded[tuple(slice(before, before + size) for size, (before, _) in pairs)] = array
     return padded
 
@@ -88,10 +91,10 @@ def _rows_shape(values: Shape, indices: Shape, *new: Shape) -> Shape:
     """Of the rows that are read or written. Dynamic sizes are checked again at run time."""
     if len(values) != 3 or not fits((values[0], None), indices):
         shapes = f"{shape_text(values)} and {shape_text(indices)}"
-        raise ValueError(f"it takes NxKxC values and NxW indices, not {shapes}")
+        raise Invalid(f"it takes NxKxC values and NxW indices, not {shapes}")
     rows = (*indices, values[2])
     if new and not fits(rows, new[0]):
-        raise ValueError(f"its new rows must be a {shape_text(rows)}")
+        raise Invalid(f"its new rows must be a {shape_text(rows)}")
     return rows
 
 
@@ -107,7 +110,7 @@ def _rows(values: Array, indices: Array) -> tuple[Array, Array]:
     indices = wide(indices)
     outside = (indices < 0) | (indices >= values.shape[1])
     if outside.any():
-        raise ValueError(f"the index {indices[outside][0]} is not one of {values.shape[1]} rows")
+        raise Invalid(f"the index {indices[outside][0]} is not one of {values.shape[1]} rows")
     return np.arange(len(values))[:, None], indices
 
 
@@ -120,7 +123,7 @@ def _gather(interpreter: Interpreter, op: Op, values: Array, indices: Array) -> 
 def _scatter(interpreter: Interpreter, op: Op, values: Array, indices: Array, new: Array) -> Array:
     _rows_shape(values.shape, indices.shape, new.shape)
     if (np.diff(np.sort(indices)) == 0).any():
-        raise ValueError("it writes one row twice, which TOSA leaves undefined")
+        raise Invalid("it writes one row twice, which TOSA leaves undefined")
     result = numerics.writable(interpreter.rounded(values, op.result.type))
     result[_rows(values, indices)] = new
     return result

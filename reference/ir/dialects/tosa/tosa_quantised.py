@@ -13,6 +13,7 @@ from attnladder.reference.ir.core.types import shape_text
 from attnladder.reference.ir.dialects.shared import graph
 from attnladder.reference.ir.dialects.shared.constants import known
 from attnladder.reference.ir.dialects.shared.graph import shape_of
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,
@@ -45,9 +46,9 @@ def _settings(op: Op, arrays: tuple[Array, ...]) -> list[int]:
     numbers = [x.flat[0].item() for x in arrays] or [old_setting(op, name) for name in names]
     for name, number in zip(names, numbers, strict=True):
         if number and op.result.type.is_float:
-            raise ValueError(f"its {name} is {number}, but for floats it must be 0")
+            raise Invalid(f"its {name} is {number}, but for floats it must be 0")
         if name == "shift" and number not in range(64):
-            raise ValueError(f"its shift, {number}, is not from 0 to 63")
+            raise Invalid(f"its shift, {number}, is not from 0 to 63")
     return [int(number) for number in numbers]
 
 
@@ -56,7 +57,7 @@ def _constant_settings(op: Op) -> list[int] | None:
     operands = op.operands[_SETTINGS[op.name][0] :]
     for value in operands:
         if set(value.type.shape) - {1}:
-            raise ValueError(f"{value.name} must be one number, not a {value.type}")
+            raise Invalid(f"{value.name} must be one number, not a {value.type}")
     arrays = tuple(array for array in map(known, operands) if array is not None)
     return _settings(op, arrays) if len(arrays) == len(operands) else None
 
@@ -97,7 +98,7 @@ def wide(array: Array) -> Array:
 def _verify_matmul(op: Op) -> None:
     if len(shape_of(op, 0)) < 3 or len(shape_of(op, 1)) < 3:
         shapes = " and ".join(shape_text(shape_of(op, index)) for index in (0, 1))
-        raise ValueError(f"each matrix needs a batch axis, but they are {shapes}")
+        raise Invalid(f"each matrix needs a batch axis, but they are {shapes}")
     graph.verify_product(op)
     _constant_settings(op)
 

@@ -7,6 +7,7 @@ import numpy as np
 from attnladder.reference.ir.core.attributes import Constant, DenseArray, Opaque
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import Type
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.text import forms
 from attnladder.reference.ir.text.parser import Parser
 
@@ -38,5 +39,5 @@ def keyword(op: Op, name: str, choices: Sequence[str]) -> str:
     given = op.attributes.get(name, choices[0])
     word = (given.body or given.text) if isinstance(given, Opaque) else given
     if word not in choices:
-        raise ValueError(f"`{name}` must be {' or '.join(choices)}")
+        raise Invalid(f"`{name}` must be {' or '.join(choices)}")
     return str(word)

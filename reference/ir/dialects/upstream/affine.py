@@ -10,10 +10,9 @@ from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core.attributes import SEGMENTS, UNIT, DenseArray
 from attnladder.reference.ir.core.loops import Map
 from attnladder.reference.ir.core.ssa import Op
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.ops.constraints import (
-    pointwise_sizes,
-)
+from attnladder.reference.ir.ops.constraints import pointwise_sizes
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text.parser import Parser
@@ -43,9 +42,9 @@ def _applying(choose: Callable[[Any, Any], Any] | None) -> OpDefinition:
     def verify(op: Op) -> None:
         map = op.attribute("map")
         if not isinstance(map, Map) or map.loops + map.symbols != len(op.operands):
-            raise ValueError(f"it needs an affine_map of its {len(op.operands)} operands")
+            raise Invalid(f"it needs an affine_map of its {len(op.operands)} operands")
         if not map.results or (len(map.results) > 1 and choose is None):
-            raise ValueError(f"its map cannot have {len(map.results)} results")
+            raise Invalid(f"its map cannot have {len(map.results)} results")
         indices.require_indices(*op.operands, op.result)
 
     def evaluate(interpreter: Interpreter, op: Op, *arrays: Array) -> Any:
@@ -87,7 +86,7 @@ def _parse_linearize(parser: Parser, op: Op) -> None:
 def _verify_basis(op: Op, digits: int) -> None:
     indices.require_indices(*op.operands, *op.results)
     if digits < 1 or len(op.integers("static_basis")) not in (digits, digits - 1):
-        raise ValueError(f"its basis does not fit {digits} indices")
+        raise Invalid(f"its basis does not fit {digits} indices")
 
 
 def _verify_delinearize(op: Op) -> None:
@@ -100,7 +99,7 @@ def _delinearize(interpreter: Interpreter, op: Op, index: Array, *sizes: Array) 
     digits = []
     for size in basis[::-1][: len(op.results) - 1]:
         if np.min(size) < 1:
-            raise ValueError(f"its basis holds {np.min(size)}")
+            raise Invalid(f"its basis holds {np.min(size)}")
         index, digit = np.divmod(index, size)
         digits.append(digit)
     return [index, *digits[::-1]]

@@ -13,9 +13,8 @@ from attnladder.reference.ir.core.numerics import signed, unsigned
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Type
 from attnladder.reference.ir.dialects.shared.constants import constant
-from attnladder.reference.ir.ops.constraints import (
-    pointwise_sizes,
-)
+from attnladder.reference.ir.errors import Invalid
+from attnladder.reference.ir.ops.constraints import pointwise_sizes
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,
@@ -102,7 +101,7 @@ def predicate(op: Op) -> str:
     """The name of a comparison's predicate, such as "sge"."""
     names = list(FLOAT_PREDICATES if op.operands[0].type.is_float else INTEGER_PREDICATES)
     if op.integer("predicate") not in range(len(names)):
-        raise ValueError(f"there is no predicate {op.integer('predicate')}")
+        raise Invalid(f"there is no predicate {op.integer('predicate')}")
     return names[op.integer("predicate")]
 
 
@@ -139,14 +138,15 @@ def _comparison(predicates: dict[str, Function], require: Callable[..., None]) -
 def parse_test(parser: Parser, op: Op) -> None:
     """`%a, %b : type`, of an op that gives i1."""
     forms.plain(parser, op)
-    op.result.type = replace(op.result.type, element="i1")
+    for result in op.results:
+        result.type = replace(result.type, element="i1")
 
 
 def verify_test(op: Op) -> None:
     require_same_element(*op.operands)
     require_result_shapes(op, *op.operands)
     if op.result.type.element != "i1":
-        raise ValueError(f"it gives i1, not {op.result.type.element}")
+        raise Invalid(f"it gives i1, not {op.result.type.element}")
 
 
 def _parse_select(parser: Parser, op: Op) -> None:
@@ -168,7 +168,7 @@ def _verify_select(op: Op) -> None:
     require_same_element(*choices, op.result)
     require_result_shapes(op, *(op.operands if condition.type.is_tensor else choices))
     if condition.type.element != "i1":
-        raise ValueError(f"its condition must be i1, not {condition.type.element}")
+        raise Invalid(f"its condition must be i1, not {condition.type.element}")
 
 
 # Arithmetic.
@@ -210,7 +210,7 @@ def _division(function: Function, read: Function) -> OpDefinition:
 
     def evaluate(interpreter: Interpreter, op: Op, a: Array, b: Array) -> Any:
         if interpreter.first_fault(numerics.stored(b) == 0, np.asarray(0)) is not None:
-            raise ValueError(f"it divides by {op.operands[1].name}, which is 0")
+            raise Invalid(f"it divides by {op.operands[1].name}, which is 0")
         return definition.evaluate(interpreter, op, a, b)
 
     return replace(definition, evaluate=evaluate)

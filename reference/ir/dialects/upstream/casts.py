@@ -9,11 +9,8 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.numerics import signed, unsigned
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.dialects.upstream.arith import wrapped
-from attnladder.reference.ir.errors import Unsupported
-from attnladder.reference.ir.ops.constraints import (
-    passed_on_sizes,
-    pointwise_sizes,
-)
+from attnladder.reference.ir.errors import Invalid, Unsupported
+from attnladder.reference.ir.ops.constraints import passed_on_sizes, pointwise_sizes
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,
@@ -44,7 +41,7 @@ def _cast(
         before, after = op.operands[0].type, op.result.type
         require_shape(op, before.shape)
         if width and not _WIDTHS[width](after.bits, before.bits):
-            raise ValueError(f"{after.element} is not {width} {before.element}")
+            raise Invalid(f"{after.element} is not {width} {before.element}")
         if "roundingmode" in op.attributes and op.integer("roundingmode"):
             raise Unsupported(f"it can only round {_ROUNDING_MODES[0]}")
 

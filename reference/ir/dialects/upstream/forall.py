@@ -11,6 +11,7 @@ from attnladder.reference.ir.core.loops import each_point
 from attnladder.reference.ir.core.ssa import Block, Op
 from attnladder.reference.ir.dialects.upstream import scf, slices
 from attnladder.reference.ir.dialects.upstream.func import TERMINATOR
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops import indices
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, Storage
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
@@ -55,24 +56,26 @@ def _inserts(op: Op) -> list[Op]:
 
 def _verify(op: Op) -> None:
     body, dynamic = op.regions[0], indices.dynamic_count(op, *_BOUNDS)
+    if not body.ops:
+        raise Invalid(f"its region must end in {IN_PARALLEL}")
     loops = len(op.integers(UPPER))
     if any(len(each) != loops for each in indices.mixed_lists(op, _BOUNDS, op.operands[:dynamic])):
-        raise ValueError("it needs two bounds and a step for each loop")
+        raise Invalid("it needs two bounds and a step for each loop")
     indices.require_indices(*op.operands[:dynamic], *body.arguments[:loops])
     if len(body.arguments) != loops + len(op.results):
-        raise ValueError("its region must take an index for each loop, and each shared tensor")
+        raise Invalid("its region must take an index for each loop, and each shared tensor")
     scf.require_types("its results are", op.results, op.operands[dynamic:])
     scf.require_types("its region takes", body.arguments[loops:], op.results)
     for insert in _inserts(op):
         if insert.name != slices.PARALLEL_INSERT or insert.operands[1] not in body.arguments:
-            raise ValueError(f"{IN_PARALLEL} may only insert slices into the shared tensors")
+            raise Invalid(f"{IN_PARALLEL} may only insert slices into the shared tensors")
 
 
 def _forall(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:
     body, dynamic = op.regions[0], indices.dynamic_count(op, *_BOUNDS)
     bounds = indices.mixed_lists(op, _BOUNDS, list(map(indices.number, arrays[:dynamic])))
     if min(bounds[-1], default=1) < 1:
-        raise ValueError(f"its step is {min(bounds[-1])}, and must be positive")
+        raise Invalid(f"its step is {min(bounds[-1])}, and must be positive")
     shared = body.arguments[len(bounds[0]) :]
     results = {
         value: numerics.writable(interpreter.rounded(array, value.type))

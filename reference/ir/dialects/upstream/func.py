@@ -8,6 +8,7 @@ import numpy as np
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.core.attributes import Symbol
 from attnladder.reference.ir.core.ssa import Function, Op
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition, Role
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text import forms, writers
@@ -21,7 +22,7 @@ _PRINTERS = re.compile(r"print(Memref\w*|_memref_\w+|[FIU]\d+|BF16|Newline|Open|
 
 def require_symbol(op: Op, name: str) -> None:
     if not isinstance(op.attribute(name), Symbol):
-        raise ValueError(f"its `{name}` must be a symbol, such as @name")
+        raise Invalid(f"its `{name}` must be a symbol, such as @name")
 
 
 def _parse_call(parser: Parser, op: Op) -> None:
@@ -46,7 +47,7 @@ def _call(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:
         return [np.asarray(time.time())]
     if _PRINTERS.fullmatch(callee.name) and not op.results:
         return show(interpreter, op, *arrays)
-    raise ValueError(f"@{callee.name} is only declared, so there is nothing to run")
+    raise Invalid(f"@{callee.name} is only declared, so there is nothing to run")
 
 
 def show(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:

@@ -21,12 +21,9 @@ from attnladder.reference.ir.core.loops import (
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import fits
 from attnladder.reference.ir.dialects.upstream import structured, tensor
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.ops.constraints import (
-    Constraints,
-    axis_terms,
-    pointwise_sizes,
-)
+from attnladder.reference.ir.ops.constraints import Constraints, axis_terms, pointwise_sizes
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -81,13 +78,13 @@ def _implied_results(op: Op) -> list[list[int]]:
     if op.name == TRANSPOSE:
         permutation = op.integers("permutation")
         if sorted(permutation) != loops:
-            raise ValueError(f"{permutation} is not a permutation of {len(loops)} axes")
+            raise Invalid(f"{permutation} is not a permutation of {len(loops)} axes")
         return [list(map(permutation.index, loops)), loops]
     if op.name in (BROADCAST, REDUCE):
         dropped = op.integers("dimensions")
         others = [loop for loop in loops if loop not in dropped]
         if len(others) + len(dropped) != len(loops):
-            raise ValueError(f"{dropped} are not distinct axes among {len(loops)}")
+            raise Invalid(f"{dropped} are not distinct axes among {len(loops)}")
         count = len(op.results)
         return [others, loops] if op.name == BROADCAST else [loops] * count + [others] * count
     return [loops if operand.type.shape else [] for operand in op.operands]
@@ -102,21 +99,21 @@ def require_results_like_outs(op: Op) -> None:
         indices.require_tensors(result)
         require_same_element(result, out)
         if not fits(result.type.shape, out.type.shape):
-            raise ValueError(f"it gives a {result.type} for {out.name}, a {out.type}")
+            raise Invalid(f"it gives a {result.type} for {out.name}, a {out.type}")
 
 
 def _verify(op: Op) -> None:
     if len(op.operands) < len(op.results):
-        raise ValueError("it needs one of its outs for each result")
+        raise Invalid("it needs one of its outs for each result")
     require_results_like_outs(op)
     maps, body = maps_of(op), op.regions[0]
     loop_sizes(op, [operand.type.shape for operand in op.operands], maps)
     if unused := set(range(maps[0].loops)).difference(*(plain_loops(map) for map in maps)):
-        raise ValueError(f"loop d{min(unused)} indexes no operand, so it has no length")
+        raise Invalid(f"loop d{min(unused)} indexes no operand, so it has no length")
     if op.name == GENERIC and len(iterator_types(op)) != maps[0].loops:
-        raise ValueError(f"`iterator_types` must name {maps[0].loops} loops, as its maps do")
+        raise Invalid(f"`iterator_types` must name {maps[0].loops} loops, as its maps do")
     if len(body.arguments) != len(op.operands) or len(body.yielded) != len(op.results):
-        raise ValueError("its region must take one value an operand, and yield one a result")
+        raise Invalid("its region must take one value an operand, and yield one a result")
     scalars, tensors = body.arguments + body.yielded, op.operands + op.results
     for scalar, whole in zip(scalars, tensors, strict=True):
         require_same_element(scalar, whole)
@@ -127,14 +124,14 @@ def iterator_types(op: Op) -> list[str]:
     given = op.attribute("iterator_types")
     kinds = [x.body for x in given if isinstance(x, Opaque)] if isinstance(given, list) else [""]
     if not set(kinds) <= {"parallel", "reduction"} or len(kinds) != len(given):
-        raise ValueError('each of its `iterator_types` must be "parallel" or "reduction"')
+        raise Invalid('each of its `iterator_types` must be "parallel" or "reduction"')
     return kinds
 
 
 def require_scalar_region(op: Op) -> None:
     for value in op.regions[0].arguments + op.regions[0].yielded:
         if value.type.is_tensor:
-            raise ValueError(f"its region must work on scalars, but {value.name} is {value.type}")
+            raise Invalid(f"its region must work on scalars, but {value.name} is {value.type}")
 
 
 def _run(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:
@@ -181,12 +178,12 @@ def _write_index(printer: Printer, op: Op) -> list[str]:
 
 def _verify_index(op: Op) -> None:
     if op.integer("dim") < 0 or op.result.type != indices.INDEX:
-        raise ValueError("it takes the number of a loop, and gives an index")
+        raise Invalid("it takes the number of a loop, and gives an index")
 
 
 def _index(interpreter: Interpreter, op: Op) -> Array:
     if op.integer("dim") >= len(interpreter.loops):
-        raise ValueError(f"there is no loop {op.integer('dim')} around it")
+        raise Invalid(f"there is no loop {op.integer('dim')} around it")
     return loop_index(interpreter.loops, op.integer("dim"))
 
 
@@ -202,7 +199,7 @@ def _verify_softmax(op: Op) -> None:
     require_results_like_outs(op)
     require_shape(op, op.operands[0].type.shape)
     if op.integer("dimension") not in range(len(op.result.type.shape)):
-        raise ValueError(f"{op.result.type} has no axis {op.integer('dimension')}")
+        raise Invalid(f"{op.result.type} has no axis {op.integer('dimension')}")
 
 
 def _softmax(interpreter: Interpreter, op: Op, scores: Array, out: Array) -> Array:

@@ -9,7 +9,7 @@ from attnladder.reference.ir.core.attributes import SEGMENTS, Constant, DenseArr
 from attnladder.reference.ir.core.ssa import Block, Op, Value, integer_list
 from attnladder.reference.ir.core.types import Type
 from attnladder.reference.ir.dialects.upstream import linalg
-from attnladder.reference.ir.errors import Unsupported
+from attnladder.reference.ir.errors import Invalid, Unsupported
 from attnladder.reference.ir.ops.definition import ANY_NUMBER, OpDefinition
 from attnladder.reference.ir.text import forms, writers
 from attnladder.reference.ir.text.parser import Parser
@@ -92,7 +92,7 @@ def _named(body: Callable[[_Region], Value], operands: Any) -> OpDefinition:
         _parse_settings(parser, op)
         forms.structured(parser, op)
         if len(op.results) != 1 or len(op.operands) not in operands:
-            raise ValueError(f"it cannot have {len(op.operands)} operands, {len(op.results)} outs")
+            raise Invalid(f"it cannot have {len(op.operands)} operands, {len(op.results)} outs")
         region = _Region(parser, op)
         region.finish(body(region))
 

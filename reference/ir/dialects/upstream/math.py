@@ -8,9 +8,7 @@ from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.dialects.upstream import arith
-from attnladder.reference.ir.ops.constraints import (
-    pointwise_sizes,
-)
+from attnladder.reference.ir.ops.constraints import pointwise_sizes
 from attnladder.reference.ir.ops.definition import (
     OpDefinition,
     Role,

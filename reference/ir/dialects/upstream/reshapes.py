@@ -11,12 +11,9 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.attributes import DYNAMIC, DenseArray
 from attnladder.reference.ir.core.ssa import Op, Value, integer_list
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.ops.constraints import (
-    Constraints,
-    axis_terms,
-    pointwise_sizes,
-)
+from attnladder.reference.ir.ops.constraints import Constraints, axis_terms, pointwise_sizes
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -40,7 +37,7 @@ def reassociation(op: Op) -> list[list[int]]:
     """For each axis of the collapsed tensor, the axes of the expanded one that it stands for."""
     groups = op.attribute("reassociation")
     if not isinstance(groups, list):
-        raise ValueError("`reassociation` must be a list of lists of axes")
+        raise Invalid("`reassociation` must be a list of lists of axes")
     return [integer_list("reassociation", group) for group in groups]
 
 
@@ -80,7 +77,7 @@ def _verify_groups(op: Op, expanded: Value) -> None:
     shape, groups = expanded.type.shape, reassociation(op)
     to_scalar = not groups and set(shape) <= {1}
     if not to_scalar and (list(chain(*groups)) != list(range(len(shape))) or not all(groups)):
-        raise ValueError(f"{groups} must list the {len(shape)} axes in order")
+        raise Invalid(f"{groups} must list the {len(shape)} axes in order")
 
 
 def _verify_collapse(op: Op) -> None:
@@ -94,7 +91,7 @@ def _collapse(interpreter: Interpreter, op: Op, tensor: Array) -> Array:
 
 def _require_split(op: Op, before: Shape, after: Sequence[int | None]) -> None:
     if not fits(before, _collapsed(op, after)):
-        raise ValueError(f"a {shape_text(before)} cannot be split into a {shape_text(after)}")
+        raise Invalid(f"a {shape_text(before)} cannot be split into a {shape_text(after)}")
 
 
 def _verify_expand(op: Op) -> None:

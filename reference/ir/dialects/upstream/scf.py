@@ -18,9 +18,8 @@ from attnladder.reference.ir.core.loops import require_few_trips
 from attnladder.reference.ir.core.ssa import Block, Op, Value
 from attnladder.reference.ir.core.types import Type, same_types, types_text
 from attnladder.reference.ir.dialects.upstream.func import TERMINATOR
-from attnladder.reference.ir.ops.constraints import (
-    Constraints,
-)
+from attnladder.reference.ir.errors import Invalid
+from attnladder.reference.ir.ops.constraints import Constraints
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -38,7 +37,7 @@ FOR, YIELD, CONDITION = "scf.for", "scf.yield", "scf.condition"
 def require_types(what: str, values: Sequence[Value], wanted: Sequence[Value]) -> None:
     types, needed = ([value.type for value in each] for each in (values, wanted))
     if not same_types(types, needed):
-        raise ValueError(f"{what} {types_text(types)}, but must be {types_text(needed)}")
+        raise Invalid(f"{what} {types_text(types)}, but must be {types_text(needed)}")
 
 
 def parse_carried(parser: Parser, op: Op) -> list[Value]:
@@ -112,7 +111,7 @@ def _verify_for(op: Op) -> None:
     body, bounds = op.regions[0], op.operands[:3]
     require_integer(*bounds)
     if bounds[0].type.is_tensor:
-        raise ValueError("its bounds must be scalars")
+        raise Invalid("its bounds must be scalars")
     require_types("its bounds and step are", bounds, bounds[:1] * 3)
     require_types("its region takes", body.arguments, op.operands[2:])
     require_types("its region yields", body.yielded, op.operands[3:])
@@ -123,7 +122,7 @@ def _for(interpreter: Interpreter, op: Op, *arrays: Array) -> list[Array]:
     read = numerics.unsigned if "unsignedCmp" in op.attributes else numerics.signed
     start, stop, step = map(read, arrays[:3])
     if (found := interpreter.first_fault(step <= 0, step)) is not None:
-        raise ValueError(f"its step is {found}, and must be positive")
+        raise Invalid(f"its step is {found}, and must be positive")
     span = stop.astype(np.uint64) - start.astype(np.uint64)  # which may not fit a signed integer
     trips = np.where(
         interpreter.active & (start < stop), (span - 1) // step.astype(np.uint64) + 1, 0

@@ -14,11 +14,9 @@ from attnladder.reference.ir.core.attributes import DYNAMIC, SEGMENTS, UNIT, Den
 from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Shape, fits, shape_text
 from attnladder.reference.ir.dialects.upstream import tensor
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.ops.constraints import (
-    Constraints,
-    axis_terms,
-)
+from attnladder.reference.ir.ops.constraints import Constraints, axis_terms
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -96,7 +94,7 @@ def _kept_axes(sizes: Sequence[int | None], part: Shape) -> list[int]:
     else:
         if len(kept) == len(part):
             return kept
-    raise ValueError(f"its slice is {shape_text(sizes)}, but is declared {shape_text(part)}")
+    raise Invalid(f"its slice is {shape_text(sizes)}, but is declared {shape_text(part)}")
 
 
 def kept_axes(op: Op) -> list[int]:
@@ -112,7 +110,7 @@ def checked_slice(axis: int, length: int, offset: int, size: int, stride: int) -
         or not stride
         or (size and not 0 <= min(offset, last) <= max(offset, last) < length)
     ):
-        raise ValueError(
+        raise Invalid(
             f"a slice of {size} from {offset} in steps of {stride} "
             f"does not fit axis {axis}, of size {length}"
         )
@@ -132,7 +130,7 @@ def _verify(op: Op) -> None:
     require_same_element(part, whole, *op.results)
     lists = indices.mixed_lists(op, LISTS, [None] * len(dynamic))
     if any(len(each) != len(whole.type.shape) for each in lists):
-        raise ValueError(f"it needs an offset, a size and a stride for each axis of {whole.type}")
+        raise Invalid(f"it needs an offset, a size and a stride for each axis of {whole.type}")
     kept_axes(op)
     for axis, numbers in enumerate(zip(whole.type.shape, *lists, strict=True)):
         if None not in numbers:
@@ -171,14 +169,14 @@ def _extract(interpreter: Interpreter, op: Op, whole: Array, *dynamic: Array) ->
 def insert_in_place(op: Op, part: Array, whole: Array, *dynamic: Array) -> Array:
     place = _part_of(op, whole, dynamic)
     if place.shape != part.shape:
-        raise ValueError(f"it puts a {shape_text(part.shape)} in a {shape_text(place.shape)}")
+        raise Invalid(f"it puts a {shape_text(part.shape)} in a {shape_text(place.shape)}")
     place[...] = part
     return whole
 
 
 def _insert(interpreter: Interpreter, op: Op, part: Array, whole: Array, *dynamic: Array) -> Array:
     if not op.results:
-        raise ValueError("it belongs in an scf.forall.in_parallel")
+        raise Invalid("it belongs in an scf.forall.in_parallel")
     copy = numerics.writable(interpreter.rounded(whole, op.result.type))
     return insert_in_place(op, part, copy, *dynamic)
 
@@ -202,9 +200,9 @@ def _parse_pad(parser: Parser, op: Op) -> None:
 def _padded(op: Op, shape: Shape, dynamic: Sequence[Any]) -> list[Any]:
     low, high = indices.mixed_lists(op, PADDING, dynamic)
     if not len(low) == len(high) == len(shape):
-        raise ValueError(f"it needs a low and a high padding for each of {len(shape)} axes")
+        raise Invalid(f"it needs a low and a high padding for each of {len(shape)} axes")
     if any(amount is not None and amount < 0 for amount in low + high):
-        raise ValueError("a padding cannot be negative")
+        raise Invalid("a padding cannot be negative")
     return [None if None in parts else sum(parts) for parts in zip(low, shape, high, strict=True)]
 
 
@@ -228,7 +226,7 @@ def _pad(interpreter: Interpreter, op: Op, source: Array, *dynamic: Array) -> Ar
     amounts = list(map(indices.number, dynamic))
     shape, (low, _) = _padded(op, source.shape, amounts), indices.mixed_lists(op, PADDING, amounts)
     inside = tuple(slice(n, n + size) for n, size in zip(low, source.shape, strict=True))
-    border = numerics.writable(np.broadcast_to(True, shape))
+    border = numerics.writable(numerics.broadcast(np.asarray(True), shape))
     border[inside] = False
     with interpreter.only_where(border):
         padding = tensor.generated(interpreter, op, shape)

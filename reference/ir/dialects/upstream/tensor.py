@@ -13,12 +13,9 @@ from attnladder.reference.ir.core.ssa import Op, Value
 from attnladder.reference.ir.core.types import Type
 from attnladder.reference.ir.dialects.shared.concatenation import concatenation
 from attnladder.reference.ir.dialects.shared.constants import known_integer
+from attnladder.reference.ir.errors import Invalid
 from attnladder.reference.ir.ops import indices
-from attnladder.reference.ir.ops.constraints import (
-    Constraints,
-    axis_terms,
-    sizes_from_operands,
-)
+from attnladder.reference.ir.ops.constraints import Constraints, axis_terms, sizes_from_operands
 from attnladder.reference.ir.ops.definition import (
     ANY_NUMBER,
     OpDefinition,
@@ -46,7 +43,7 @@ def _require_elements(tensor: Value, *elements: Value) -> None:
     require_tensors(tensor)
     require_same_element(tensor, *elements)
     if any(element.type.is_tensor for element in elements):
-        raise ValueError("an element must be a scalar")
+        raise Invalid("an element must be a scalar")
 
 
 def _result_shape(op: Op, sizes: tuple[Array, ...]) -> list[int]:
@@ -70,7 +67,7 @@ def _verify_dim(op: Op) -> None:
 
 def _dim(interpreter: Interpreter, op: Op, tensor: Array, axis: Array) -> int:
     if indices.number(axis) not in range(tensor.ndim):
-        raise ValueError(f"{op.operands[0].name} has no axis {indices.number(axis)}")
+        raise Invalid(f"{op.operands[0].name} has no axis {indices.number(axis)}")
     return int(tensor.shape[indices.number(axis)])
 
 
@@ -96,7 +93,7 @@ def _verify_empty(op: Op) -> None:
 
 def _empty(interpreter: Interpreter, op: Op, *sizes: Array) -> Array:
     """Its contents are undefined, so one stored zero serves for all of them."""
-    return np.broadcast_to(np.zeros((), op.result.type.dtype), _result_shape(op, sizes))
+    return numerics.broadcast(np.zeros((), op.result.type.dtype), _result_shape(op, sizes))
 
 
 def _parse_splat(parser: Parser, op: Op) -> None:
@@ -112,7 +109,9 @@ def _verify_splat(op: Op) -> None:
 
 
 def _splat(interpreter: Interpreter, op: Op, element: Array, *sizes: Array) -> Array:
-    return np.broadcast_to(element, _result_shape(op, sizes)) if op.result.type.shape else element
+    return (
+        numerics.broadcast(element, _result_shape(op, sizes)) if op.result.type.shape else element
+    )
 
 
 def _parse_from_elements(parser: Parser, op: Op) -> None:
@@ -123,7 +122,7 @@ def _parse_from_elements(parser: Parser, op: Op) -> None:
 def _verify_from_elements(op: Op) -> None:
     _require_elements(op.result, *op.operands)
     if len(op.operands) != math.prod(op.result.type.static_shape):
-        raise ValueError(f"{len(op.operands)} elements do not fill a {op.result.type}")
+        raise Invalid(f"{len(op.operands)} elements do not fill a {op.result.type}")
 
 
 def _from_elements(interpreter: Interpreter, op: Op, *elements: Array) -> Array:
@@ -141,7 +140,7 @@ def verify_element_region(op: Op) -> None:
     """A region from an element's indices to its value."""
     body = op.regions[0]
     if len(body.arguments) != len(op.result.type.shape) or len(body.yielded) != 1:
-        raise ValueError("its region must take one index an axis, and yield one element")
+        raise Invalid("its region must take one index an axis, and yield one element")
     require_indices(*body.arguments)
     _require_elements(op.result, *body.yielded)
 
@@ -149,7 +148,7 @@ def verify_element_region(op: Op) -> None:
 def generated(interpreter: Interpreter, op: Op, shape: list[int]) -> Array:
     loops = list(map(range, shape))
     (elements,) = interpreter.run_region(op.regions[0], loop_indices(loops), loops)
-    return np.broadcast_to(elements, shape)
+    return numerics.broadcast(elements, shape)
 
 
 def _verify_generate(op: Op) -> None:
@@ -173,7 +172,7 @@ def _verify_element(element: Value, tensor: Value, *where: Value) -> None:
     _require_elements(tensor, element)
     require_indices(*where)
     if len(where) != len(tensor.type.shape):
-        raise ValueError(f"it has {len(where)} indices for a {tensor.type}")
+        raise Invalid(f"it has {len(where)} indices for a {tensor.type}")
 
 
 def _parse_extract(parser: Parser, op: Op) -> None:

@@ -230,7 +230,7 @@ def test_what_is_not_attention_is_left_to_the_interpreter(probs, reason):
     with pytest.raises(ValueError, match=f"{reason}.*These can: exact, interpreter"):
         program.run(*arguments, rung="cpu")
     verdicts = [row.verdict for row in quick_climb(program, arguments).rows.values()]
-    assert set(verdicts) == {"unchecked", "skipped"}
+    assert set(verdicts) == {"undetermined", "skipped"}
 
 
 def test_weights_that_are_also_v_are_not_lifted():
