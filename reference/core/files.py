@@ -1,5 +1,6 @@
 """Reading arrays without pickle, and writing any file without ever leaving half of it."""
 
+import io
 import os
 import shutil
 import sys
@@ -30,18 +31,38 @@ _DAMAGED = (
 
 
 def load_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
-            require_memory("its content", [sum(entry.file_size for entry in entries)], 1)
-            return {
-                entry.filename.removesuffix(".npy"): np.lib.format.read_array(
-                    archive.open(entry), allow_pickle=False
-                )
-                for entry in entries
-            }
-    except _DAMAGED as error:
-        raise ArgumentError(f"{path} cannot be read as an .npz of plain arrays: {error}") from None
+    """The arrays of an `.npz` file, by name. It may also come down a pipe."""
+    with open(path, "rb") as file:
+        if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+            raise ArgumentError(
+                f"{path} is an .npy, which holds one array with no name; an .npz is needed, as "
+                "np.savez(path, arg0=..., arg1=...) writes it"
+            )
+        try:
+            # A zip's index is at its end, and a pipe cannot go back.
+            with zipfile.ZipFile(file if file.seekable() else io.BytesIO(file.read())) as archive:
+                return _arrays_in(archive)
+        except _DAMAGED as error:
+            # np.savez gives e5m2 the name "<f1", which NumPy itself cannot read.
+            advice = "; save bf16 and FP8 as float32" if "f1'" in str(error) else ""
+            raise ArgumentError(
+                f"{path} cannot be read as an .npz of plain arrays: {error}{advice}"
+            ) from None
+
+
+def _arrays_in(archive: zipfile.ZipFile) -> dict[str, Array]:
+    entries = [
+        entry
+        for entry in archive.infolist()
+        if entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX/")
+    ]
+    require_memory("its content", [sum(entry.file_size for entry in entries)], 1)
+    return {
+        entry.filename.removesuffix(".npy"): np.lib.format.read_array(
+            archive.open(entry), allow_pickle=False
+        )
+        for entry in entries
+    }
 
 
 def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.arguments import as_array
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import Array
+from attnladder.reference.core.raw_bits import refuse_raw_bits
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.ssa import Function
 from attnladder.reference.ir.core.types import FLOATS, Type, shape_text
@@ -21,9 +23,10 @@ def bind(function: Function, given: Sequence[Any]) -> list[Array]:
             f"@{function.name} takes {len(declared)} arguments but got {len(given)}: "
             f"({', '.join(map(str, declared))})"
         )
+    names = [f"arg{index}" for index in range(len(given))]
     return [
-        _shaped(f"arg{index}", _converted(f"arg{index}", np.asarray(value), type), type)
-        for index, (value, type) in enumerate(zip(given, declared, strict=True))
+        _shaped(name, _converted(name, as_array(name, value), type), type)
+        for name, value, type in zip(names, given, declared, strict=True)
     ]
 
 
@@ -35,6 +38,8 @@ def _converted(name: str, array: Array, type: Type) -> Array:
         raise ArgumentTypeError(
             f"{name} has dtype {array.dtype}, which does not hold real numbers{hint}"
         )
+    if type.is_float:
+        refuse_raw_bits(name, array, type.dtype)
     with np.errstate(all="ignore"):
         converted = numerics.cast(array, type.dtype)
         before = numerics.stored(array)
