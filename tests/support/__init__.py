@@ -25,7 +25,24 @@ def peer(name):
 
 
 def shared_file(relative):
+    """A file of other people's, which is kept beside the checkout and not in it."""
     path = SHARED / relative
     if not path.exists():
-        pytest.skip(f"the public test file shared/{relative} is not beside the checkout")
+        reason = f"../shared/{relative} is not beside the checkout"
+        if os.environ.get("CI") and not os.environ.get("WITHOUT_SHARED"):
+            pytest.fail(f"{reason}; set WITHOUT_SHARED=1 to go without it", pytrace=False)
+        pytest.skip(reason)
     return path
+
+
+def shared_modules(*folders):
+    """Names such as "iree/probe_i8_mask", for the modules in these folders of shared/ir.
+
+    A folder that is missing stands as one name that `shared_file` will not find. So its tests skip
+    or fail with the reason, where an empty list would make them vanish.
+    """
+    return [
+        f"{folder}/{stem}"
+        for folder in folders
+        for stem in sorted(path.stem for path in SHARED.glob(f"ir/{folder}/*.mlir")) or ["*"]
+    ]

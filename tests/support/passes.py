@@ -15,7 +15,7 @@ from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
-from support import SHARED, shared_file
+from support import shared_file
 
 FLASH = "fuse-broadcast", "to-online", "tile{block_kv=5}", "decompose"  # 5 leaves ragged tiles
 
@@ -28,10 +28,6 @@ def public(name):
         return program, list(program.random_inputs(dims=6))
     arrays = load_arrays(path.with_suffix(".npz"))
     return program, [arrays[f"arg{at}"] for at in range(len(program.function.body.arguments))]
-
-
-def names(pattern):
-    return sorted(f"{path.parent.name}/{path.stem}" for path in (SHARED / "ir").glob(pattern))
 
 
 def cut_after(program, op):

@@ -7,7 +7,7 @@ import pytest
 
 import attnladder as al
 from attnladder.rungs import RUNGS
-from support import SHARED, shared_file
+from support import shared_file, shared_modules
 from support.lifting import quick_climb
 
 WHOLE_TENSOR = "migraphx.mul scales the scores by a whole tensor"
@@ -19,7 +19,7 @@ NOT_LIFTED = {
     "migraphx/mixr-attention-padded-scale-bias-exp": "migraphx.exp changes the scores",
 }
 LARGE = ("tosa/next-mhsa-core", "migraphx/mixr-attention-sdxl-cross-attention")
-NAMES = sorted(f"{path.parent.name}/{path.stem}" for path in SHARED.glob("ir/*/*.mlir"))
+NAMES = shared_modules("core", "iree", "iree-3.12", "migraphx", "tosa")
 
 # What the kernel must get, and not merely something equal to it.
 MX = "migraphx/mixr-attention-"

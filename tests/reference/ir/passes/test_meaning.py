@@ -5,12 +5,13 @@ import pytest
 import attnladder as al
 from attnladder.reference.ir.dialects.iree import iree_spec
 from attnladder.reference.ir.passes.pipeline import PASSES
+from support import shared_modules
 from support.ir_equality import difference
 from support.iree_modules import RandomModule
-from support.passes import FLASH, Judge, assert_same_in_float64, names, ops, public
+from support.passes import FLASH, Judge, assert_same_in_float64, ops, public
 
 
-@pytest.mark.parametrize("name", ["core/fp8_broadcast", *names("iree*/*.mlir")])
+@pytest.mark.parametrize("name", ["core/fp8_broadcast", *shared_modules("iree", "iree-3.12")])
 def test_each_pass_keeps_a_public_module_within_the_bound(name):
     program, args = public(name)
     judge = Judge(program, args)

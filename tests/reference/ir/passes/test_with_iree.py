@@ -5,7 +5,7 @@ import pytest
 
 import attnladder as al
 from attnladder.reference.ir.dialects.iree import iree_spec
-from support import SHARED, peer
+from support import peer, shared_file, shared_modules
 from support.iree_modules import RandomModule
 from support.passes import FLASH, Judge, ops, public
 
@@ -40,8 +40,12 @@ def run_in_iree(text, program, args):
 
 
 def test_iree_reads_every_public_module_after_each_pass():
-    paths = [*(SHARED / "ir").glob("iree*/*.mlir"), *(SHARED / "ir").glob("core/fp8*.mlir")]
-    for name in ["tiny", "fp8_cache", "fp8_mfma", *paths]:
+    for name in "core/fp8_broadcast", *shared_modules("iree", "iree-3.12"):
+        assert_iree_verifies_each_stage(al.load(shared_file(f"ir/{name}.mlir")))
+
+
+def test_iree_reads_our_examples_after_each_pass():
+    for name in "tiny", "fp8_cache", "fp8_mfma":
         assert_iree_verifies_each_stage(al.load(name))
 
 

@@ -20,11 +20,9 @@ from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
-from support import SHARED, shared_file
+from support import shared_file, shared_modules
 
-FILES = ["core/fp8_broadcast"] + [
-    f"{path.parent.name}/{path.stem}" for path in sorted(SHARED.glob("ir/iree*/*.mlir"))
-]
+FILES = ["core/fp8_broadcast", *shared_modules("iree", "iree-3.12")]
 # What each score region does, as options of a call.
 REGIONS = {
     "rt_flex_attn_with_indexing": lambda scale: {"scale": 2 * scale},
