@@ -1,14 +1,18 @@
 """Each way of installing gives a working `attnladder`, away from the checkout."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from attnladder import __version__
 from support import ROOT, missing
 
 pytestmark = pytest.mark.slow
@@ -41,6 +45,27 @@ def assert_holds_no_answer(files):
         lines = lines_of(answer) - starters
         for name, content in files.items():
             assert sum(line in content for line in lines) < len(lines) / 2, (name, answer)
+
+
+def source_files():
+    """All that a wheel must hold. Kernels and their headers are compiled as they are used."""
+    package = ROOT / "src/attnladder"
+    files = {
+        Path(folder, name).relative_to(package.parent)
+        for folder, _, names in os.walk(package, followlinks=True)
+        for name in names
+        if not name.startswith(".") and not name.endswith(".so")
+    }
+    assert {".cu", ".cuh", ".hip", ".h", ".cpp", ".mlir", ".typed"} <= {x.suffix for x in files}
+    return {str(x) for x in files if not {"__pycache__", "solutions"} & set(x.parts)}
+
+
+def assert_it_needs_no_compiler(folder):
+    bare = "env", "-u", "CXX", f"PATH={folder / 'venv/bin'}", "attnladder"
+    assert run(*bare, "--version", cwd=folder) == f"{__version__}\n"
+    report = run(*bare, "climb", "prefix_cache", cwd=folder)
+    assert re.search(r"^cpu .* ok$", report, re.MULTILINE)
+    assert "the emulator needs a C++ compiler" in report
 
 
 def assert_installs(requirement, folder):
@@ -81,8 +106,10 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert len(names) == len(set(names))
-    assert {"attnladder/py.typed", "attnladder/plots/__init__.py"} <= set(names)
+    assert source_files() - set(names) == set()
+    assert f"attnladder-{__version__}.dist-info/licenses/LICENSE" in names
     assert_installs(wheel, tmp_path)
+    assert_it_needs_no_compiler(tmp_path)
     assert_the_course_runs(tmp_path)
 
 

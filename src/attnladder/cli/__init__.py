@@ -1,11 +1,11 @@
 """The command line. Exit status: 0 fine, 1 a check failed, 2 bad input."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from attnladder import __version__
 from attnladder.bench.command import bench
 from attnladder.cli.check import check
 from attnladder.cli.climb import climb
@@ -26,7 +26,7 @@ for command in (climb, run, opt, check, bench, rungs, layout, course, grade):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(version("attnladder"))
+        print(__version__)
         raise typer.Exit
 
 
