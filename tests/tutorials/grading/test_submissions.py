@@ -126,3 +126,104 @@ def test_a_class_is_split_by_owner(tmp_path, packed):
         "di": f"{WANTED} is missing; the submission holds di.zip",
         "ed": f"{WANTED} is missing; the submission holds report.pdf",
     }
+
+
+def graded_texts(folder, files):
+    return {each.name: text_of(each) for each in each_submission(write(folder, files), ALL)}
+
+
+FIRST, SECOND = "2026-01-02-10-00-00", "2026-01-03-09-00-00"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        pytest.param(
+            {
+                f"Lab_2_1001_attempt_{FIRST}.txt": "",
+                f"Lab_2_1001_attempt_{FIRST}_{WANTED}": "a",
+                f"Lab_2_1002_attempt_{FIRST}_hw_attempt_3.py": "b",
+            },
+            {"Lab_2_1001": "a", "Lab_2_1002": "b"},
+            id="blackboard, with numbers for names",
+        ),
+        pytest.param(
+            {
+                f"Online Softmax_a_attempt_{FIRST}_{WANTED}": "old",
+                f"Online Softmax_a_attempt_{SECOND}_{WANTED}": "new",
+                f"Online Softmax_b_attempt_{FIRST}_hw.py": "only",
+                f"Online Softmax_b_attempt_{SECOND}_fp8_attention.py": "",
+            },
+            {"Online Softmax_a": "new", "Online Softmax_b": "only"},
+            id="blackboard, with two attempts",
+        ),
+        pytest.param(
+            {
+                f"a_1_assignsubmission_file_/{WANTED}": "a",
+                "a_1_assignsubmission_onlinetext_/onlinetext.html": "",
+                f"a_2_assignsubmission_file/{WANTED}": "a namesake",
+                "b_3_assignsubmission_onlinetext/onlinetext.html": "",
+                f"c_4_assignsubmission_file_{WANTED}": "c",
+                "c_4_assignsubmission_onlinetext_onlinetext.html": "",
+            },
+            {
+                "a_1_assignsubmission_file_": "a",
+                "a_2_assignsubmission_file": "a namesake",
+                "b_3": f"{WANTED} is missing; the submission holds onlinetext.html",
+                "c_4": "c",
+            },
+            id="moodle",
+        ),
+        pytest.param(
+            {"submission_metadata.yml": "", f"submission_11/{WANTED}": "a"},
+            {"submission_11": "a"},
+            id="gradescope",
+        ),
+        pytest.param(
+            {
+                f"a_1_901_{WANTED}": "a",
+                f"a_1_902_test_{WANTED}": "",
+                "a_1_text.html": "",
+                f"b_LATE_2_903_{WANTED}": "b",
+            },
+            {"a_1": "a", "b_2": "b"},
+            id="canvas",
+        ),
+        pytest.param(
+            {f"lab_2_11_x/{WANTED}": "a", f"lab_2_12_x/{WANTED}": "b"},
+            {"lab_2_11_x": "a", "lab_2_12_x": "b"},
+            id="folders that look like canvas",
+        ),
+    ],
+)
+@pytest.mark.parametrize("wrapping", ["", "export/", "downloads/export/"])
+def test_an_export_gives_one_submission_a_student(tmp_path, files, expected, wrapping):
+    assert graded_texts(tmp_path, {wrapping + name: files[name] for name in files}) == expected
+
+
+def test_a_browsers_numbers_are_nobodys_name(tmp_path):
+    files = {"online_softmax (1).py": "a", "fp8_attention (1).py": ""}
+    assert list(graded_texts(tmp_path, files)) == ["fp8_attention (1)", "online_softmax (1)"]
+
+
+def test_a_class_of_one_keeps_its_name(tmp_path):
+    assert graded_texts(tmp_path, {f"a/hw/{WANTED}": "a", "a/hw/notes.md": ""}) == {"a": "a"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"lab_2_1001_{WANTED}", f"lab_2_1002_{WANTED}", f"c/{WANTED}"],
+        [f"Lab_2_1001_poging_{FIRST}_{WANTED}", f"Lab_2_1002_poging_{FIRST}_{WANTED}"],
+        ["lab_2_1001_a.py", "lab_2_1002_b.py"],
+        [f"lee - {WANTED}", "online_softmax - lee.py"],
+        [f"lee/{WANTED}", f"lee - {WANTED}"],
+        [f"a\1/{WANTED}", "a\2/fp8_attention.py"],
+        [f"a_1/{WANTED}", "a_1_901_fp8_attention.py"],
+        [f"export/a_1_901_{WANTED}", f"export/b_2_902_{WANTED}", "grades.csv"],
+        [f"monday/submission_1/{WANTED}", f"monday/submission_2/{WANTED}", f"c/{WANTED}"],
+    ],
+)
+def test_two_students_are_never_merged(tmp_path, names):
+    with pytest.raises(ValueError, match=r"cannot tell the students .* (several|both .* and .*)\."):
+        graded_texts(tmp_path, dict.fromkeys(names, "work"))
