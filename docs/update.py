@@ -5,10 +5,13 @@ out of date.
 """
 
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from attnladder import adapters
 from attnladder.reference.core.options import OPTIONS
+from attnladder.reference.ir.dialects import OPS
+from attnladder.reference.ir.modules.function_parser import KINDS
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
 
@@ -39,7 +42,15 @@ def signatures_of_other_libraries() -> str:
     return table(header, *rows)
 
 
-PARTS = {"options": options, "adapters": signatures_of_other_libraries}
+def ops() -> str:
+    by_dialect = defaultdict(list)
+    for name in sorted([*OPS, *KINDS]):
+        dialect, _, rest = name.partition(".")
+        by_dialect[dialect].append(f"`{rest}`")
+    return table(("dialect", "ops"), *((f"`{x}`", ", ".join(y)) for x, y in by_dialect.items()))
+
+
+PARTS = {"ops": ops, "options": options, "adapters": signatures_of_other_libraries}
 
 
 def updated(text: str) -> str:

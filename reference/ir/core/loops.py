@@ -58,18 +58,18 @@ def plain_loops(map: Map) -> list[int | None]:
 
 
 def loop_sizes(op: Op, shapes: Sequence[Shape], maps: Sequence[Map] = ()) -> dict[int, int]:
-    """The length of each loop, where an operand's shape tells it. All of them must agree."""
+    """The length of each loop, where an operand's shape gives it. All of them must agree."""
     maps = maps or indexing_maps(op)
     sizes: dict[int, int] = {}
-    told_by: dict[int, str] = {}
+    first_axis: dict[int, str] = {}
     for map, shape, operand in zip(maps, shapes, op.operands, strict=True):
         for axis, (loop, size) in enumerate(zip(plain_loops(map), shape, strict=True)):
             if loop is None or size is None:
                 continue
-            told_by.setdefault(loop, f"axis {axis} of {operand.name}")
+            first_axis.setdefault(loop, f"axis {axis} of {operand.name}")
             if sizes.setdefault(loop, size) != size:
                 raise Invalid(
-                    f"axis {axis} of {operand.name} has size {size}, but {told_by[loop]} "
+                    f"axis {axis} of {operand.name} has size {size}, but {first_axis[loop]} "
                     f"has size {sizes[loop]}, and loop d{loop} runs over both"
                 )
     return sizes

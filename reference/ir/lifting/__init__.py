@@ -1,11 +1,20 @@
-"""The parts of `lift_attention`, in the order in which they work.
+"""Lifting: finding attention among a function's ops, and replacing it with one fused op.
 
-- `inlining` replaces calls by their callees' ops.
-- `graph` turns every dialect's ops into `nodes` that have only a role, and `regions` does the same
-  inside a `linalg.generic` or a score region.
-- `tracing` follows a node back through whatever only moves data.
-- `softmax` recognises the softmax, from the product with V backwards, and `statistics` its lse.
-- `scores` follows the logits back to the product of Q and K.
-- `masks` explains conditions as edges of a band, by way of `sums`.
-- `fusion` writes the fused op. `products` and `iree_ops` drive all this.
+The search runs backwards. It starts at each product of matrices, and asks whether one operand is a
+softmax over the summed axis, and whether that softmax's input comes from another product:
+
+    out = probs @ V  <--  probs = softmax(logits)  <--  scale, cap, bias, mask  <--  Q @ K
+
+`lift_attention` is the driver. Its parts, in the order in which they work:
+
+- `inlining` replaces each call with the ops of its callee.
+- `node_graph` turns the ops of every dialect into `nodes`, which have only a role, such as "add".
+  `regions` does the same for the scalar ops inside a `linalg.generic` or a score region.
+- `tracing` follows a node back through the ops that only move its elements.
+- `products` matches the picture above, and `iree_ops` matches an op that IREE has fused already.
+- `softmax` recognises the softmax, and `statistics` any other use of its max, sum or lse.
+- `score_steps` names each step between the product of Q and K and the softmax.
+- `masks` explains a mask as edges of the band of visible keys, with the algebra in `sums`.
+- `fusion` writes the fused op.
+- `swallowed` warns, at run time, of rows that the module's own rounding changes.
 """

@@ -30,13 +30,13 @@ class Fusion:
     last: Op  # the fused op takes its place
     loops: Loops
     precision: Precision = field(default_factory=Precision)  # where the module's own ops round
-    log_base_factor: float = 1.0  # they round each logit times this: log2(e) in IREE's ops
+    log_base_factor: float = 1.0  # they multiply each logit by this: log2(e) in IREE's ops
     rounds_lse: bool = False  # whether they compute the probabilities as exp(logits - lse)
     inputs: list[Clause] = field(default_factory=list)
     results: list[Clause] = field(default_factory=list)
     statistics: list[Clause] = field(default_factory=list)  # results that it may also take over
     attributes: dict[str, Any] = field(default_factory=dict)
-    ops: set[Op] = field(default_factory=set)  # those that it stands for
+    ops: set[Op] = field(default_factory=set)  # the ops that the fused op stands for
     feeding: set[Op] = field(default_factory=set)  # ops in their regions that only compute inputs
 
     def __post_init__(self) -> None:
@@ -50,22 +50,26 @@ class Fusion:
     def add(self, kind: Kind, tensor: Tensor) -> None:
         """Add an input as it is stored: before it is widened, repeated, transposed or reshaped."""
         self._note_feeding(tensor)
-        trail = list(tensor.trail())
-        if kind in MATRICES:  # they must go on telling the lengths of dynamic loops
-            told = layouts.told([tensor.layout])
-            trail = [each for each in trail if layouts.told([each.layout]) >= told]
-        stored = [each for each in trail if each.node.value] or trail
+        origins = list(tensor.origins())
+        if kind in MATRICES:  # the fused op reads the lengths of dynamic loops from their shapes
+            needed = layouts.measurable_loops([tensor.layout])
+            origins = [x for x in origins if layouts.measurable_loops([x.layout]) >= needed]
+        # A node inside a region is no tensor yet, so one outside is better, if there is one.
+        stored = [each for each in origins if each.node.value] or origins
         node, layout = stored[-1]
         if kind in (*fused_spec.SCALINGS, Kind.FILL) and (number := node.number) is not None:
             node, layout = sums.literal(np.asarray(number, node.dtype), node.type.element, node.op)
         if node.role is Role.CONSTANT and node.owner is None and node.op not in self.builder.ops:
-            node.op.result.name = (
-                "%scale" if kind in fused_spec.SCALINGS else "%offsets" if layout else f"%{kind}"
-            )
+            # This is a constant of our own making, which still needs a name and a place.
+            if kind in fused_spec.SCALINGS:
+                node.op.result.name = "%scale"
+            else:
+                node.op.result.name = "%offsets" if layout else f"%{kind}"
             self.builder.ops.append(node.op)
         self.inputs.append(Clause(kind, node.value or regions.outlined(node, self.builder), layout))
 
     def _note_feeding(self, tensor: Tensor) -> None:
+        """Remember the ops in a region that compute this input. They are no part of attention."""
         self.feeding.update(
             node.op for node in regions.inner_nodes(tensor.node) if node.op is not node.owner
         )
@@ -81,14 +85,14 @@ class Fusion:
                 is_finite = fill is not None and fill.node.number != -math.inf
                 found = masks.explained(operand, kind is Kind.KEEP, self.loops)
                 self._add_masks(found, Kind.FILL, fill if is_finite else None)
-            elif not (
-                kind is Kind.ADD
-                and not any(step.may_flip_sign for step in steps[index:])
-                and self._add_as_mask(operand)
-            ):
+                continue
+            # A bias of -inf is a mask, unless a later scaling may turn it into +inf.
+            may_be_a_mask = kind is Kind.ADD and not any(x.may_flip_sign for x in steps[index:])
+            if not (may_be_a_mask and self._add_as_mask(operand)):
                 self.add(kind, operand)
 
     def _add_as_mask(self, bias: Tensor) -> bool:
+        """Add a bias that holds only 0 and one very low number as masks. Says whether it could."""
         found, low = masks.additive(bias, self.loops, PENALTY_CEILING) or ([], 0.0)
         if low == -math.inf:
             self._add_masks(found, Kind.PENALTY, None)
@@ -104,6 +108,7 @@ class Fusion:
         return True
 
     def _add_masks(self, found: list[Mask], kind: Kind, finite: Tensor | None) -> None:
+        """`finite` is what hidden keys get in place of -inf, and `kind` says how they get it."""
         for mask in found:
             if mask.offset:
                 self.inputs.append(Clause(mask.kind, offset=mask.offset.constant))

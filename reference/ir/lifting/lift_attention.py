@@ -1,6 +1,6 @@
 """`lift-attention`: each softmax between two products becomes one fused op, which a rung can run.
 
-What comes before and after stays in the interpreter. The matching is in `lifting/`.
+What comes before and after stays in the interpreter. `__init__.py` says how the search goes.
 """
 
 from collections.abc import Iterator
@@ -34,8 +34,8 @@ class Site:
     before: Block  # the source's own ops, as far as the fused op stands for them
     after: Block  # the new ops that compute its operands, which it yields
     feeding: set[Op]  # ops in the regions of `before` that only compute the attention's inputs
-    precision: Precision  # where the others round
-    log_base_factor: float = 1.0  # they round each logit times this
+    precision: Precision  # where the ops of `before` round
+    log_base_factor: float = 1.0  # they multiply each logit by this before they round it
     rounds_lse: bool = False  # whether they compute the probabilities as exp(logits - lse)
 
     @property
@@ -80,10 +80,8 @@ def lift_attention(function: Function, *, only_unfused: bool = False) -> Lifted:
         op = _place(fusion, block)
         own = [each for each in source.body.walk() if copies[each] in fusion.ops]
         before = _alone(own, [originals[value] for value in op.results], op)
-        after, feeding = (
-            _alone(fusion.new_ops, op.operands, op),
-            set(map(originals.__getitem__, fusion.feeding)),
-        )
+        after = _alone(fusion.new_ops, op.operands, op)
+        feeding = {originals[each] for each in fusion.feeding}
         rounding = fusion.precision, fusion.log_base_factor, fusion.rounds_lse
         lifted.sites.append(Site(op, before, after, feeding, *rounding))
     for block in reversed(graph.blocks):
@@ -129,12 +127,12 @@ def _place(fusion: Fusion, body: Block) -> Op:
             moved.append(op)
             taken.update(op.results)
     if taken.intersection(each.value for each in fusion.inputs) or any(x.has_effect for x in moved):
-        moved = []
+        moved = []  # they cannot move, so the old ops go on computing the statistics
     else:
         fusion.results += fusion.statistics
 
     new = fusion.op()
-    for value in new.results:
+    for value in new.results:  # their readers keep them, and the old producers get unused copies
         assert value.producer
         old = value.producer
         old.results = [Value(x.type, x.name, old) if x is value else x for x in old.results]
@@ -153,5 +151,5 @@ def _interruptions(graph: Graph) -> Iterator[Obstacle]:
     for node in graph.nodes.values():
         for operand in node.operands if node.role is Role.MATMUL else ():
             if operand.since_product & {Role.SOFTMAX, Role.REDUCE_MAX} and operand.product:
-                between = Tensor.numbered(operand).source([]).node
+                between = Tensor.numbered(operand).unrounded_source().node
                 yield Obstacle(between.op, reasons.get(between.role, in_between))

@@ -44,20 +44,22 @@ class Mask(NamedTuple):
 
 
 def explained(condition: Tensor, keeps: bool, loops: Loops, depth: int = MAX_DEPTH) -> list[Mask]:
-    """Masks that together keep the keys where `condition` is not zero or, unless `keeps`, is."""
+    """The masks that together do what `condition` does: edges if possible, else one dense mask.
+
+    If `keeps`, a key is visible where the condition is true. If not, it is hidden there.
+    """
     masks = _from_ops(condition.source(), keeps, loops, depth)
     if masks and any(mask.offset for mask in masks):
         return masks
-    table = sums.table(condition, loops)
-    edges = (
-        None
-        if table is None
-        else _band(numerics.elementwise(lambda x: (x != 0) == keeps, table), loops)
-    )
-    return [Mask(Kind.KEEP if keeps else Kind.HIDE, None, condition)] if edges is None else edges
+    if (table := sums.table(condition, loops)) is not None:
+        visible = numerics.elementwise(lambda x: (x != 0) == keeps, table)
+        if (edges := _band(visible, loops)) is not None:
+            return edges
+    return [Mask(Kind.KEEP if keeps else Kind.HIDE, None, condition)]
 
 
 def _from_ops(condition: Tensor, keeps: bool, loops: Loops, depth: int) -> list[Mask] | None:
+    """Explain a condition by the op that makes it: a comparison, or logic on other conditions."""
     node, role = condition.node, condition.role
 
     def of_operand(index: int, keeps: bool) -> list[Mask]:
@@ -134,7 +136,10 @@ def _band(visible: Array, loops: Loops) -> list[Mask] | None:
 
     if not fits(band):
         return None
-    for name in ("lowest", "kv_len", "highest")[:: -1 if queries == 1 else 1]:
+    # Drop each edge that the others make needless. Where either of two would do, the later one
+    # stays: a single query gets a `kv_len`, and several get a causal edge.
+    order = ("highest", "kv_len", "lowest") if queries == 1 else ("lowest", "kv_len", "highest")
+    for name in order:
         wider = band._replace(**{name: getattr(everything, name)})
         band = wider if fits(wider) else band
     kinds = Kind.KV_LEN, Kind.WINDOW, Kind.CAUSAL
@@ -143,22 +148,23 @@ def _band(visible: Array, loops: Loops) -> list[Mask] | None:
 
 
 def additive(bias: Tensor, loops: Loops, ceiling: float) -> tuple[list[Mask], float] | None:
-    """A bias that is 0 or else one number below `ceiling`: where it is 0, and that number."""
+    """Match a bias that holds only 0 and one number below `ceiling`, such as -inf or -10000.
+
+    Returns the masks that keep the keys where it is 0, and that number.
+    """
     bias = bias.source()
     if bias.role is Role.SELECT:
         when_set, when_clear = (branch.number for branch in bias.node.operands[1:])
         if when_set is not None and when_clear is not None and max(when_set, when_clear) == 0:
             low = min(when_set, when_clear)
-            return (
-                (explained(bias.operand(0), when_set == 0, loops), low) if low < ceiling else None
-            )
+            if not low < ceiling:
+                return None
+            return explained(bias.operand(0), when_set == 0, loops), low
     if (table := sums.table(bias, loops)) is None or not table.size:
         return None
     low = float(numerics.stored(table).min())
-    if (
-        low < ceiling
-        and numerics.stored(numerics.elementwise(lambda x: (x == 0) | (x == low), table)).all()
-    ):
-        edges = _band(numerics.elementwise(lambda x: x == 0, table), loops)
-        return (edges, low) if edges else None
-    return None
+    is_two_valued = numerics.elementwise(lambda x: (x == 0) | (x == low), table)
+    if not (low < ceiling and numerics.stored(is_two_valued).all()):
+        return None
+    edges = _band(numerics.elementwise(lambda x: x == 0, table), loops)
+    return (edges, low) if edges else None

@@ -23,13 +23,15 @@ MAX_FOLDED = 1 << 24  # elements of a constant that is computed while lifting
 
 @dataclass(eq=False)
 class Node:
+    """What one value is, in words that no dialect owns, such as "the sum of these two nodes"."""
+
     role: Role
     op: Op  # the op that a message names
     type: Type  # in a region: one axis for each loop, of length 1 if the node does not vary there
     operands: list[Node] = field(default_factory=list)
     maps: list[Axes] | None = None  # None: the operands broadcast as in NumPy
-    reduced: Shape = ()
-    start: Node | None = None  # what a reduction adds to, if it says
+    reduced: Shape = ()  # the lengths of the axes that a product or a reduction runs along
+    start: Node | None = None  # the first value of a reduction's total, as in linalg's `outs`
     value: Value | None = None  # a node inside a region has none
     owner: Op | None = None  # the op on tensors that it is, or in whose region it lies
     space: list[tuple[Value, int]] = field(default_factory=list)  # a tensor's axis for each loop
@@ -39,14 +41,19 @@ class Node:
         self.is_constant: bool = self.foldable and all(
             each.is_constant and None not in each.shape for each in self.operands
         )
-        # The product that it is computed from. One that only ops with roles lead to comes first.
-        behind = [each for each in self.operands if each.product]
-        self.lead: Node | None = min(behind, key=lambda each: each.is_indirect, default=None)
-        lead = None if self.role is Role.MATMUL else self.lead
-        self.product: Node | None = self if self.role is Role.MATMUL else lead and lead.product
-        self.is_indirect: bool = bool(lead and (lead.is_indirect or self.role is Role.OTHER))
-        earlier = () if self.role is Role.MATMUL else self.operands
-        self.since_product: set[Role] = {self.role}.union(*(x.since_product for x in earlier))
+        # Three facts spare the search from walking the graph again for each candidate:
+        self.lead: Node | None = None  # the operand by which the way leads back to a product
+        self.product: Node | None = None  # the nearest product of matrices on that way
+        self.since_product: set[Role] = {self.role}  # the roles of all nodes after any product
+        self.is_indirect: bool = False  # whether that way passes an op whose role we do not know
+        if self.role is Role.MATMUL:
+            self.product = self
+            return
+        self.since_product.update(*(each.since_product for each in self.operands))
+        if candidates := [each for each in self.operands if each.product]:
+            self.lead = min(candidates, key=lambda each: each.is_indirect)
+            self.product = self.lead.product
+            self.is_indirect = self.lead.is_indirect or self.role is Role.OTHER
 
     @property
     def shape(self) -> Shape:
@@ -57,6 +64,7 @@ class Node:
         return self.type.dtype
 
     def axes(self, index: int) -> Axes:
+        """For each axis of an operand, the axis of this node that it follows."""
         if self.maps is not None:
             return self.maps[index]
         rank = len(self.shape)
@@ -75,6 +83,7 @@ class Node:
 
     @property
     def is_exact_cast(self) -> bool:
+        """Whether it converts to a type that holds every value of the old one."""
         if self.role is not Role.CAST:
             return False
         before, after = self.operands[0].dtype, self.dtype
@@ -116,7 +125,11 @@ class Node:
 
     @cached_property
     def view_axes(self) -> Axes | None:
-        """The axes of a view that only transposes and repeats, read from the strides it makes."""
+        """The `Axes` of a view that only transposes and repeats, or None for any other view.
+
+        Rather than know each dialect's views, we apply the op to a blank array and read the answer
+        from the strides: an axis that has kept its length and its stride is the same axis.
+        """
         source = self.operands[0].shape
         if set(source) <= {1}:
             return (None,) * len(source)
@@ -125,14 +138,15 @@ class Node:
         numerics.make_room(self.operands[0].type.static_shape, np.dtype(bool))
         blank = np.empty(self.operands[0].type.static_shape, bool)  # its memory is never touched
         others = (each.array for each in self.operands[1:])
-        moved = OPS[self.op.name].evaluate(Interpreter(OPS), self.op, blank, *others)
-        steps = [
-            step if step[0] != 1 else None for step in zip(moved.shape, moved.strides, strict=True)
-        ]
-        own = [
-            step if step[0] != 1 else None for step in zip(blank.shape, blank.strides, strict=True)
-        ]
-        stepped = sorted(step for step in steps if step and step[1])
-        if moved.ctypes.data != blank.ctypes.data or stepped != sorted(filter(None, own)):
-            return None
-        return tuple(step and steps.index(step) for step in own)
+        view = OPS[self.op.name].evaluate(Interpreter(OPS), self.op, blank, *others)
+        before, after = _walked_axes(blank), _walked_axes(view)
+        if view.ctypes.data != blank.ctypes.data or before.keys() != after.keys():
+            return None  # it skips some elements, as a slice does
+        new_axis = {axis: after[length_and_stride] for length_and_stride, axis in before.items()}
+        return tuple(new_axis.get(axis) for axis in range(blank.ndim))
+
+
+def _walked_axes(array: Array) -> dict[tuple[int, int], int]:
+    """Each axis that moves through memory, by its length and its stride."""
+    pairs = enumerate(zip(array.shape, array.strides, strict=True))
+    return {(length, stride): axis for axis, (length, stride) in pairs if length != 1 and stride}

@@ -39,16 +39,24 @@ def fuse_products(last: Node, graph: Graph) -> Fusion | None:
     product = _product_with_v(numbered, [])[0] if last.product else None
     if product is None:
         return None
-    exponentials = {Role.SOFTMAX, Role.EXP, Role.EXP2}
-    sides = (side for side in (0, 1) if product.node.operands[side].since_product & exponentials)
-    fusions = (_fuse(last, _name_loops(numbered, product, side), side, graph) for side in sides)
-    return next(filter(None, fusions), None)
+    for side in 0, 1:  # the probabilities may be either operand, since JAX writes V first
+        roles = product.node.operands[side].since_product
+        if not roles & {Role.SOFTMAX, Role.EXP, Role.EXP2}:
+            continue
+        if fusion := _fuse(last, _name_loops(numbered, product, side), side, graph):
+            return fusion
+    return None
 
 
 def _product_with_v(result: Tensor, passed: list[Node]) -> tuple[Tensor | None, Tensor | None]:
-    """The product behind `result`, and the sum that divides it, if that was left for last."""
-    owner = result.node.owner
-    inside = list(takewhile(lambda each: each.node.owner is owner, result.trail(rounding=True)))
+    """Match `result = product` or `result = product / sum`, and return the product and the sum.
+
+    FlashAttention divides last, so some modules do too. The nodes on the way join `passed`.
+    """
+    # Only views within the last op are passed, so that one attention is not matched at each of
+    # the reshapes that follow it.
+    owner, origins = result.node.owner, result.origins(through_rounding=True)
+    inside = list(takewhile(lambda each: each.node.owner is owner, origins))
     passed += [each.node for each in inside]
     product, total = division(inside[-1], passed) or (inside[-1], None)
     return (product if product.role is Role.MATMUL else None), total
@@ -56,35 +64,43 @@ def _product_with_v(result: Tensor, passed: list[Node]) -> tuple[Tensor | None, 
 
 def _free_axes(product: Node, side: int) -> list[int]:
     """The axes of the product that only this operand runs over."""
-    own, other = (
-        {
-            axis
-            for axis, size in zip(product.axes(index), product.operands[index].shape, strict=True)
-            if axis is not None and axis >= 0 and (size != 1 or product.shape[axis] == 1)
-        }
-        for index in (side, 1 - side)
-    )
-    return sorted(own - other)
+
+    def axes_of(index: int) -> set[int]:
+        pairs = zip(product.axes(index), product.operands[index].shape, strict=True)
+        kept = [(axis, size) for axis, size in pairs if axis is not None and axis >= 0]
+        return {axis for axis, size in kept if size != 1 or product.shape[axis] == 1}
+
+    return sorted(axes_of(side) - axes_of(1 - side))
 
 
 def _name_loops(result: Tensor, product: Tensor, side: int) -> list[str]:
-    """A loop for each axis of the result. The probabilities are operand `side` of `product`."""
-    rows, columns = (
-        [int(f.loop) for axis in _free_axes(product.node, each) for f in product.layout[axis]]
-        for each in (side, 1 - side)
-    )
-    letters = [V_DIM if axis in columns else BATCH for axis in range(len(result.layout))]
+    """Name the loop over each axis of the result, such as ["b0", "b1", "m", "e"].
+
+    The probabilities are operand `side` of `product`. An axis that only V has is the head size.
+    The last axis that only the probabilities have is the queries, and all others are batches.
+    """
+
+    def result_axes(operand: int) -> list[int]:  # `numbered` names each loop by its axis
+        free = _free_axes(product.node, operand)
+        return [int(factor.loop) for axis in free for factor in product.layout[axis]]
+
+    rows, columns, shape = result_axes(side), result_axes(1 - side), result.node.shape
+    letters = [V_DIM if axis in columns else BATCH for axis in range(len(shape))]
     if rows:
         letters[rows[-1]] = QUERIES
-    for axis, letter in (-1, V_DIM), (-2, QUERIES):  # a last axis of length 1 is no batch
-        if letter not in letters and result.node.shape[axis:][:1] == (1,) and len(letters) > 1:
+    # An axis of length 1 has no loop to be known by. Where the letter is missing, it takes that.
+    for axis, letter in (-1, V_DIM), (-2, QUERIES):
+        if letter not in letters and len(shape) > 1 and shape[axis] == 1:
             letters[axis] = letter
     names = {letter: iter(loop_names(letter, letters.count(letter))) for letter in set(letters)}
     return [next(names[letter]) for letter in letters]
 
 
 def _inner_loop(name: str, product: Node) -> tuple[int | None, Axis, Layout]:
-    """The loop that a product sums over: its length, the whole of it, and its layout there."""
+    """Name the loop that a product sums over.
+
+    Returns its length, the loop as one axis, and its layout over the product's summed axes.
+    """
     sizes = product.reduced
     length = None if None in sizes else math.prod(size or 0 for size in sizes)
     layout = layouts.regrouped(layouts.whole(name, length), sizes)
@@ -94,14 +110,21 @@ def _inner_loop(name: str, product: Node) -> tuple[int | None, Axis, Layout]:
 
 
 def _fuse(last: Node, names: list[str], side: int, graph: Graph) -> Fusion | None:
+    """Match the attention that ends at `last`, whose axes have these `names`, and fuse it.
+
+    It returns None where there is no softmax, and raises `Obstacle` for one that cannot be fused.
+    Three lists collect the nodes on the way: `scores` before the softmax, `between` from there to
+    the product with V, and `after` from that product on.
+    """
     result = Tensor(last, tuple(map(layouts.whole, names, last.shape)))
     after: list[Node] = []
     second, total = _product_with_v(result, after)
     if second is None or last.owner is None:
         return None
     keys, all_keys, keys_layout = _inner_loop(KEYS, second.node)
-    softmax, between = Softmax(all_keys, list(after) if total else []), list[Node]()
-    probs = second.operand(side, keys_layout).source(between)
+    softmax = Softmax(all_keys, list(after) if total else [])
+    between: list[Node] = []
+    probs = second.operand(side, keys_layout).unrounded_source(between)
     logits = softmax.of_weights(probs, total) if total else softmax.of_probs(probs)
     if logits is None:
         return None
@@ -118,12 +141,13 @@ def _fuse(last: Node, names: list[str], side: int, graph: Graph) -> Fusion | Non
     if QUERIES in v.loops:
         raise Obstacle(second.node.op, "gives each query a V of its own")
     path = [*scores, *softmax.nodes, *between, *after]
-    if any(each.node in path for each in v.trail(rounding=True)):
+    if any(each.node in path for each in v.origins(through_rounding=True)):
         raise Obstacle(second.node.op, "takes the attention's own scores or weights for V")
     _require_types(path, first.node, second.node)
 
     loops = {QUERIES: 1, KEYS: keys, DIM: dim} | dict(zip(names, last.shape, strict=True))
-    fusion = Fusion(last.owner, dict(sorted(loops.items(), key=lambda x: LETTERS.index(x[0][0]))))
+    in_order = sorted(loops, key=lambda name: LETTERS.index(name[0]))
+    fusion = Fusion(last.owner, {name: loops[name] for name in in_order})
     (q, q_scaling), (k, k_scaling) = (_before_scaling(each, graph, path) for each in (q, k))
     for kind, tensor in (Kind.QUERY, q), (Kind.KEY, k), (Kind.VALUE, v):
         fusion.add(kind, tensor)
@@ -150,6 +174,7 @@ def _fuse(last: Node, names: list[str], side: int, graph: Graph) -> Fusion | Non
 
 
 def _queries_and_keys(product: Tensor, dim_layout: Layout) -> tuple[Tensor, Tensor]:
+    """The operands of the first product, Q first: it is the one that does not vary by key."""
     operands = product.operand(0, dim_layout), product.operand(1, dim_layout)
     for q, k in operands, operands[::-1]:
         q_letters, k_letters = ({loop[0] for loop in each.loops} for each in (q, k))
@@ -168,17 +193,20 @@ def _require_types(path: list[Node], first: Node, second: Node) -> None:
 
 
 def _before_scaling(matrix: Tensor, graph: Graph, path: list[Node]) -> tuple[Tensor, list[Step]]:
-    """Q or K before it is scaled, since a kernel scales for free, and that step."""
-    trail = list(matrix.trail())
-    scaled = trail[-1]
-    shared = any(each.node.value and len(graph.readers[each.node.value]) > 1 for each in trail)
+    """If Q or K is `x * number`, return `x` and that step, since a kernel scales for free.
+
+    Otherwise, or if another op reads the scaled matrix too, return it as it is and no step.
+    """
+    origins = list(matrix.origins())
+    scaled = origins[-1]
+    shared = any(each.node.value and len(graph.readers[each.node.value]) > 1 for each in origins)
     kinds = {Role.MULTIPLY: Kind.MULTIPLY, Role.DIVIDE: Kind.DIVIDE}
     if scaled.role in kinds and scaled.node.dtype in FORMATS and not shared:
         for kept in (0, 1) if scaled.role is Role.MULTIPLY else (0,):
             unscaled, factor = scaled.operand(kept), scaled.operand(1 - kept)
-            tells_lengths = layouts.told([unscaled.layout]) >= layouts.told([matrix.layout])
-            if is_one_number(factor) and tells_lengths:
-                path += [each.node for each in trail]
+            needed = layouts.measurable_loops([matrix.layout])
+            if is_one_number(factor) and layouts.measurable_loops([unscaled.layout]) >= needed:
+                path += [each.node for each in origins]
                 return unscaled, [Step(kinds[scaled.role], scaled.node.op, factor)]
     return matrix, []
 
@@ -198,7 +226,7 @@ def _precision(
 
     narrowings = sum(node.role is Role.CAST and not node.is_exact_cast for node in scores)
     arithmetic = sum(step.kind in SCALINGS + BIASES for step in steps)
-    own = [node for node in softmax.nodes if node not in scores]  # its trails reach the logits
+    own = [node for node in softmax.nodes if node not in scores]  # the two lists overlap
     # An lse that is subtracted is as large as the logits, and is rounded twice in its own type.
     return Precision(
         logits=narrowest(scores + softmax.nodes if softmax.subtracts_lse else scores),

@@ -1,4 +1,9 @@
-"""Regions that are written for scalars, as nodes on whole tensors, and the way back."""
+"""The scalar ops in a region, as nodes on whole tensors.
+
+A `linalg.generic` runs its region at each point of a nest of loops. So a scalar in the region is
+really a tensor with an axis for each loop, and `arith.mulf` there is a node like any other product
+of two tensors. `outlined` goes the other way, from such a node to an op that makes that tensor.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,7 +44,7 @@ class Region:
         maps: list[Axes] | None = None,
         foldable: bool = False,
     ) -> Node:
-        """A node that varies along `loops`, or along them all."""
+        """Make the node for a scalar that varies along `loops`, or along all if that is None."""
         shape = tuple(n if loops is None or i in loops else 1 for i, n in enumerate(self.shape))
         op, type = value.producer or self.owner, Type(value.type.element, shape, is_tensor=True)
         self.nodes[value] = Node(
@@ -61,7 +66,7 @@ class Region:
             self.define(value, Role.OTHER, None)
 
     def yielded(self) -> list[Node]:
-        """Once its arguments are defined."""
+        """Define a node for each op, and return those yielded. Define the arguments first."""
         body = self.owner.regions[0]
         for op in body.ops[:-1]:
             role = OPS[op.name].role_of(op)
@@ -92,7 +97,7 @@ def loop_space(tensors: Sequence[Value], maps: Sequence[AffineMap]) -> dict[int,
 
 
 def result_nodes(op: Op, outside: Mapping[Value, Node]) -> list[Node | None]:
-    """The results of a structured `linalg` op or of `tensor.generate`, as far as nodes say them."""
+    """A node for each result of a `linalg` op or a `tensor.generate`, where we can find one."""
     if op.name == "tensor.generate":
         axes = tuple(range(len(op.result.type.shape)))
         region = Region(op, [(op.result, axis) for axis in axes], outside)
@@ -142,6 +147,11 @@ def _result(
     running: Node | None,
     start: Node | None,
 ) -> Node | None:
+    """The node for one result, which `loops` index and for which the region gives `yielded`.
+
+    If a loop is missing from `loops`, the op reduces along it: `yielded` must then be the sum or
+    the max of a term and the `running` total, which begins as `start`.
+    """
     reduced = [loop for loop in range(len(region.space)) if loop not in loops]
     axes = tuple(
         -1 - reduced.index(loop) if loop in reduced else loops.index(loop)

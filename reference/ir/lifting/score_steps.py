@@ -26,13 +26,20 @@ class Step(NamedTuple):
     @property
     def may_flip_sign(self) -> bool:
         """Whether it is a scaling by anything but a positive constant."""
-        return self.kind in SCALINGS and not ((self.operand and self.operand.node.number) or 0) > 0
+        if self.kind not in SCALINGS or self.operand is None:
+            return False
+        number = self.operand.node.number
+        return number is None or not number > 0
 
 
 def match_scores(logits: Tensor, passed: list[Node]) -> tuple[Tensor, list[Step]]:
-    """The product, and the steps in the order in which they run. `passed` gets their nodes."""
+    """Follow the logits back to the product of Q and K.
+
+    Returns that product, and the steps from it to the logits in the order in which they run. Every
+    node on the way is appended to `passed`.
+    """
     steps: list[Step] = []
-    scores = logits.source(passed)
+    scores = logits.unrounded_source(passed)
     while scores.role is not Role.MATMUL:
         node = scores.node
         assert node.lead is not None
@@ -42,11 +49,12 @@ def match_scores(logits: Tensor, passed: list[Node]) -> tuple[Tensor, list[Step]
             raise Obstacle(node.op, "combines the scores with themselves")
         position = node.operands.index(node.lead)
         steps = _steps(scores, position) + steps
-        scores = scores.operand(position).source(passed)
+        scores = scores.operand(position).unrounded_source(passed)
     return scores, steps
 
 
 def _steps(scores: Tensor, position: int) -> list[Step]:
+    """What one node does to the scores, which are its operand at `position`."""
     role, op = scores.role, scores.node.op
     is_first = position == 0
     if not scores.node.type.is_float:
@@ -56,8 +64,9 @@ def _steps(scores: Tensor, position: int) -> list[Step]:
     if scores.node.is_integer_cast:
         return []
     if role is Role.SELECT and not is_first:
-        kind = Kind.KEEP if position == 1 else Kind.HIDE
-        return [Step(kind, op, scores.operand(0), scores.operand(3 - position))]
+        if position == 1:
+            return [Step(Kind.KEEP, op, scores.operand(0), fill=scores.operand(2))]
+        return [Step(Kind.HIDE, op, scores.operand(0), fill=scores.operand(1))]
     if role is Role.DEQUANTIZE and is_first:
         zero_points = [scores.operand(2)] if len(scores.node.operands) > 2 else []
         shifts = [Step(Kind.SUBTRACT, op, zero) for zero in zero_points if zero.node.number != 0]

@@ -21,23 +21,23 @@ _EXPONENTIALS = (Role.EXP, Role.EXP2)
 
 
 def division(tensor: Tensor, passed: list[Node]) -> tuple[Tensor, Tensor] | None:
-    """`tensor = numerator / (some sum)`: those two."""
+    """Match `numerator / sum` or `numerator * (1 / sum)`, and return the numerator and the sum."""
     if tensor.role not in (Role.DIVIDE, Role.MULTIPLY):
         return None
-    first, second = (tensor.operand(index).source(passed) for index in (0, 1))
+    first, second = (tensor.operand(index).unrounded_source(passed) for index in (0, 1))
     if tensor.role is Role.DIVIDE:
         return (first, second) if second.role is Role.REDUCE_SUM else None
     for numerator, inverse in (first, second), (second, first):
         is_quotient = inverse.role is Role.DIVIDE and inverse.node.operands[0].number == 1
         if is_quotient or inverse.role is Role.RECIPROCAL:
-            total = inverse.operand(int(is_quotient)).source(passed)
+            total = inverse.operand(int(is_quotient)).unrounded_source(passed)
             if total.role is Role.REDUCE_SUM:
                 return numerator, total
     return None
 
 
 def require_neutral_start(node: Node) -> None:
-    """A reduction in `linalg` goes on from its `outs`."""
+    """A reduction in `linalg` goes on from its `outs`, so these must not change its result."""
     if node.start is None:
         return
     number = node.start.number
@@ -52,8 +52,8 @@ def require_neutral_start(node: Node) -> None:
 class Softmax:
     """A match in progress. Each method returns the logits, or None for what is no softmax."""
 
-    keys: Axis  # the whole of the loop over them
-    nodes: list[Node] = field(default_factory=list)
+    keys: Axis  # the loop over the keys, as one axis
+    nodes: list[Node] = field(default_factory=list)  # those matched so far
     row_max: Tensor | None = None
     row_sum: Tensor | None = None
     in_base_2: bool = False
@@ -61,6 +61,7 @@ class Softmax:
     rounds_lse: bool = False  # whether it forms max + log(sum), and does not subtract them in turn
 
     def of_probs(self, probs: Tensor) -> Tensor | None:
+        """Match a softmax op, `exp(s - lse)`, or weights divided by their sum."""
         self.nodes.append(probs.node)
         if probs.role is Role.SOFTMAX:
             op = probs.node.op
@@ -75,6 +76,7 @@ class Softmax:
         return found and self.of_weights(*found)
 
     def of_weights(self, weights: Tensor, total: Tensor) -> Tensor | None:
+        """Match `weights = exp(s - max(s))` with `total = sum(weights)`."""
         if weights.role not in _EXPONENTIALS:
             return None
         self.nodes.append(weights.node)
@@ -92,7 +94,7 @@ class Softmax:
         return shifted.operand(0)
 
     def _of_log_probs(self, difference: Tensor) -> Tensor | None:
-        """`s - (max + log(sum))`, or `(s - max) - log(sum)`."""
+        """Match `s - (max + log(sum))`, or `(s - max) - log(sum)`."""
         if difference.role is not Role.SUBTRACT:
             return None
         left, right = self._source(difference, 0), self._source(difference, 1)
@@ -100,34 +102,35 @@ class Softmax:
         if total is None or (weights := self._reduced(total)).role is not Role.EXP:
             return None
         logits = self.of_weights(weights, total)
-        wanted = logits and logits.source([]) if row_max else weights.operand(0).source([])
+        assert logits is not None  # `weights` is an exp
+        wanted = (logits if row_max else weights.operand(0)).unrounded_source()
         if left != wanted or row_max not in (None, self.row_max):
             raise Obstacle(difference.node.op, "does not take from each row its own log-sum-exp")
         self.subtracts_lse, self.rounds_lse = True, row_max is not None
         return logits
 
     def _source(self, tensor: Tensor, operand: int) -> Tensor:
-        return tensor.operand(operand).source(self.nodes)
+        return tensor.operand(operand).unrounded_source(self.nodes)
 
     def _reduced(self, reduction: Tensor) -> Tensor:
-        """What `reduction` reduces, which must be along the keys, each of them once."""
+        """The operand of a max or a sum, which must run over every key once."""
         keys = layouts.regrouped(self.keys, reduction.node.reduced)
         if keys is not None and not any(key.loop in reduction.loops for key in self.keys):
             require_neutral_start(reduction.node)
-            operand = reduction.operand(0, keys).source(self.nodes)
+            operand = reduction.operand(0, keys).unrounded_source(self.nodes)
             if all(key.loop in operand.loops for key in self.keys):
                 return operand
         raise Obstacle(reduction.node.op, "does not run over the keys")
 
 
 def log_sum(tensor: Tensor, passed: list[Node]) -> tuple[Tensor | None, Tensor | None]:
-    """`tensor = addend + log(some sum)`: those two, each None if it is not there."""
+    """Match `addend + log(sum)` or `log(sum)`. Returns the addend and the sum, None if absent."""
     parts: list[Tensor | None] = [None, tensor]
     if tensor.role is Role.ADD:
-        parts = [tensor.operand(index).source(passed) for index in (0, 1)]
+        parts = [tensor.operand(index).unrounded_source(passed) for index in (0, 1)]
     for addend, log in parts, parts[::-1]:
         if log and log.role is Role.LOG:
-            total = log.operand(0).source(passed)
+            total = log.operand(0).unrounded_source(passed)
             if total.role is Role.REDUCE_SUM:
                 return addend, total
     return None, None

@@ -14,7 +14,11 @@ from attnladder.reference.ir.ops.definition import Role
 
 
 def find(fusion: Fusion, softmax: Softmax, product: Node, graph: Graph) -> None:
-    """Offer them as results of `fusion`, unless the module also uses the scores themselves."""
+    """Offer lse, the max and the sum as results of `fusion`, where other ops read them.
+
+    `product` is that of Q and K. If other ops also read the scores or the weights, the interpreter
+    has to compute those anyway, and nothing is offered.
+    """
     row_max, row_sum = softmax.row_max, softmax.row_sum
     if row_max is None or softmax.in_base_2:
         return
@@ -24,15 +28,15 @@ def find(fusion: Fusion, softmax: Softmax, product: Node, graph: Graph) -> None:
         passed: list[Node] = []
         if (tensor := _by_row(node, row_max)) is None:
             continue
-        source = tensor.source(passed)
+        source = tensor.unrounded_source(passed)
         if source.role is Role.ADD and log_sum(source, passed) == (row_max, row_sum):
             found[node] = Clause(Kind.LSE, node.value, tensor.layout)
-            ops.update(
-                each.owner for each in passed if each.owner and source.node.owner is node.owner
-            )
+            if source.node.owner is node.owner:  # the op that adds, and not a later view of it
+                ops.update(each.owner for each in passed if each.owner)
         elif source in (row_max, row_sum):
             kind = Kind.ROW_MAX if source == row_max else Kind.ROW_SUM
             found[node] = Clause(kind, node.value, tensor.layout)
+    # These are the values that the fused ops make and that other ops read.
     escaping = [x for x in derived if x.value and x.owner in ops and graph.readers[x.value] - ops]
     escaping = [node for node in escaping if node.owner is not fusion.last]
     if all(node in found for node in escaping):

@@ -44,6 +44,7 @@ class Sum:
 
 
 def as_sum(tensor: Tensor, loops: Loops, depth: int = MAX_DEPTH) -> Sum | None:
+    """Read an integer tensor as a `Sum`, by following additions back to indices and constants."""
     tensor = tensor.source()
     node = tensor.node
     if node.dtype.kind not in "iu" or not np.can_cast(node.dtype, np.int64):
@@ -65,16 +66,16 @@ def as_sum(tensor: Tensor, loops: Loops, depth: int = MAX_DEPTH) -> Sum | None:
 
 
 def _constant_sum(tensor: Tensor, loops: Loops) -> Sum | None:
+    """The same for a constant, such as `[0, 1, 2, ...]`, whose elements go up in even steps."""
     array, matrices = tensor.node.array, table(tensor, loops)
     if array is None or matrices is None or not matrices.size:
         return None
     compact = numerics.stored(matrices).astype(np.int64)
     steps = [np.diff(compact, axis=axis) for axis in (-2, -1)]
-    if np.abs(compact).max() > MAX_CONSTANT or any(
-        (x != x.flat[:1]).any() for x in steps if x.size
-    ):
+    is_even = all((step == step.flat[0]).all() for step in steps if step.size)
+    if np.abs(compact).max() > MAX_CONSTANT or not is_even:
         return None
-    row_step, key_step = (int(x.flat[:1].sum()) for x in steps)
+    row_step, key_step = (int(step.flat[0]) if step.size else 0 for step in steps)
     # What is left at the first query and key. It differs by batch where the keys are split.
     flat = layouts.factors(tensor.layout)
     by_factor = array.reshape([factor.size or 0 for factor in flat])

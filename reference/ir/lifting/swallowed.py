@@ -41,9 +41,7 @@ class SwallowedRows:
             return
         self._dtypes[op] = dtype = site.precision.resolve(call.problem).logits
         rows = _swallowed(call.problem, result.row_max, site, dtype)
-        if (
-            online.earlier
-        ):  # one tile of a row's keys matters only if the other tiles leave it weight
+        if online.earlier:  # a tile of keys matters only if the other tiles leave it weight
             own_max, earlier_max = online.in_units(result.row_max), online.earlier_max[..., 0]
             rows &= online.rescaling(own_max, earlier_max) > NOTICEABLE
             goes_on = online.earlier[Kind.ROW_SUM].any()

@@ -1,4 +1,13 @@
-"""Following a tensor back through the ops that only move its elements."""
+"""Following a tensor back through the ops that only move its elements.
+
+A transpose, a broadcast or a reshape changes where the numbers lie, and not the numbers. So the way
+back keeps a layout, which says how the attention's loops index each earlier tensor:
+
+    %k     : 2x16x64      "b/4 n d"      the source: four query heads share each head
+    %wide  = broadcast    "b/4 b%4 n d"
+    %heads = reshape      "b n d"
+    %kt    = transpose    "b d n"        as the product of Q and K reads it
+"""
 
 from __future__ import annotations
 
@@ -6,13 +15,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from attnladder.reference.ir.core.types import Shape
 from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.dialects.fused import layouts
 from attnladder.reference.ir.dialects.fused.layouts import Axis, Layout
 from attnladder.reference.ir.lifting.nodes import MOVE, Node
 from attnladder.reference.ir.ops.definition import Axes, Role
 
-# TOSA has no broadcast. It adds zeros.
+# The number that leaves the other operand as it is. TOSA has no broadcast, and adds zeros instead.
 _NEUTRAL = {Role.ADD: 0, Role.MULTIPLY: 1, Role.MAXIMUM: -math.inf}
 
 
@@ -36,7 +46,10 @@ class Tensor(NamedTuple):
         return {factor.loop for factor in layouts.factors(self.layout)}
 
     def operand(self, index: int, reduced: Layout = ()) -> Tensor:
-        """`reduced` is the layout of the axes that the node reduces."""
+        """One of the node's operands, with its layout.
+
+        A product or a reduction has axes that its result lacks. `reduced` gives their layout.
+        """
         return self._through(index, self.node.axes(index), reduced)
 
     def _through(self, index: int, axes: Axes, reduced: Layout = ()) -> Tensor:
@@ -49,23 +62,34 @@ class Tensor(NamedTuple):
 
         return Tensor(operand, tuple(map(follow, axes, operand.shape)))
 
-    def trail(self, *, rounding: bool = False) -> Iterator[Tensor]:
-        """Itself, then each earlier tensor with the same numbers, perhaps but for `rounding`."""
+    def origins(self, *, through_rounding: bool = False) -> Iterator[Tensor]:
+        """This tensor, then each earlier one that holds the same numbers, the earliest last.
+
+        With `through_rounding`, the way also leads through casts to a narrower float.
+        """
         tensor: Tensor | None = self
         while tensor:
             yield tensor
-            tensor = tensor._behind(rounding)
+            tensor = tensor._one_step_back(through_rounding)
 
-    def source(self, passed: list[Node] | None = None) -> Tensor:
-        """The earliest of those. Given a list for the nodes on the way, it passes roundings too."""
-        trail = list(self.trail(rounding=passed is not None))
+    def source(self) -> Tensor:
+        """The earliest tensor with exactly these numbers: for K, the cache as it is stored."""
+        return list(self.origins())[-1]
+
+    def unrounded_source(self, passed: list[Node] | None = None) -> Tensor:
+        """The earliest tensor with these numbers, before any cast rounded them.
+
+        For `transpose(truncf(exp(x)))` that is `exp(x)`. Every node on the way is appended to
+        `passed`, from which the caller learns which ops it has matched and where they round.
+        """
+        origins = list(self.origins(through_rounding=True))
         if passed is not None:
-            passed += [tensor.node for tensor in trail]
-        return trail[-1]
+            passed += [tensor.node for tensor in origins]
+        return origins[-1]
 
-    def _behind(self, rounding: bool) -> Tensor | None:
+    def _one_step_back(self, through_rounding: bool) -> Tensor | None:
         node = self.node
-        if node.role is MOVE or node.is_exact_cast or (rounding and node.is_float_cast):
+        if node.role is MOVE or node.is_exact_cast or (through_rounding and node.is_float_cast):
             return self.operand(0)
         if node.role is Role.VIEW and node.view_axes is not None:
             return self._through(0, node.view_axes)
@@ -80,22 +104,29 @@ class Tensor(NamedTuple):
         return None
 
     def _before_reshape(self) -> Layout | None:
-        op, shape = self.node.op, self.node.operands[0].shape
+        """The layout of a reshape's operand, or None if no layout can describe it."""
+        op, old_shape = self.node.op, self.node.operands[0].shape
         axis_groups = OPS[op.name].axis_groups
         groups = axis_groups(op) if axis_groups else []
+        # Each piece pairs some axes of the result with the sizes that they had in the operand.
         # With several dynamic axes, only the op's own groups say which of them belong together.
-        if shape.count(None) < 2 or not groups:
-            pieces = [(self.layout, shape)]
-        elif len(shape) > len(self.layout):
-            pieces = [
-                ((a,), tuple(shape[i] for i in g)) for a, g in zip(self.layout, groups, strict=True)
-            ]
-        else:
-            pieces = [
-                (tuple(self.layout[i] for i in g), (n,)) for n, g in zip(shape, groups, strict=True)
-            ]
-        found = [layouts.regrouped(layouts.factors(axes), sizes) for axes, sizes in pieces]
-        return None if None in found else tuple(axis for axes in found for axis in axes or ())
+        pieces: list[tuple[Layout, Shape]] = []
+        if old_shape.count(None) < 2 or not groups:
+            pieces.append((self.layout, old_shape))
+        elif len(old_shape) > len(self.layout):  # the op merged each group into one axis
+            for axis, group in zip(self.layout, groups, strict=True):
+                pieces.append(((axis,), tuple(old_shape[each] for each in group)))
+        else:  # the op split each axis into a group
+            for size, group in zip(old_shape, groups, strict=True):
+                pieces.append((tuple(self.layout[each] for each in group), (size,)))
+
+        layout: list[Axis] = []
+        for axes, sizes in pieces:
+            regrouped = layouts.regrouped(layouts.factors(axes), sizes)
+            if regrouped is None:
+                return None
+            layout += regrouped
+        return tuple(layout)
 
 
 def is_one_number(tensor: Tensor) -> bool:

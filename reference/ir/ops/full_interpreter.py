@@ -1,4 +1,10 @@
-"""The interpreter: look each op up in a table, call its NumPy function, round to its type."""
+"""The full interpreter. Read `../interpreter.py` first, which is the same loop with nothing added.
+
+This one adds four things. It checks each result against its declared type, and gives an error the
+op's place in the text. It frees each array after its last use. It can leave results unrounded, in
+float64, which is how `exact` runs a module. And it runs regions: one that is written for scalars,
+as that of `linalg.generic` is, runs once on whole arrays, with an axis for each loop around it.
+"""
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -49,9 +55,9 @@ class Interpreter:
         self.values: dict[Value, Array] = {}
         self.shown: list[Array] = []  # the tensors that were printed or checked
         self.globals: dict[object, Array] = {}  # those that were stored to
-        self.in_float64 = False  # whether the op in hand is one of `unrounded`, or inside one
-        self.loops: Sequence[range] = ()  # the points at which the region in hand is running
-        self.active: Array = np.asarray(True)  # those of them that took the branch in hand
+        self.in_float64 = False  # whether the current op is one of `unrounded`, or inside one
+        self.loops: Sequence[range] = ()  # the loops around the current scalar region
+        self.active: Array = np.asarray(True)  # the points of those that took the current branch
 
     def run(self, function: Function, arguments: Sequence[Array]) -> tuple[Array, ...]:
         """The function's results or, if it has none, the tensors that it prints or checks."""
@@ -99,13 +105,17 @@ class Interpreter:
 
     @contextmanager
     def only_where(self, taken: Array) -> Iterator[None]:
-        """A branch runs at every point, but it can go wrong only at the points that take it."""
+        """Run a branch that only some points take.
+
+        NumPy computes it at every point. But a division by zero or a bad index is an error only
+        where the branch is `taken`, and `first_fault` looks only there.
+        """
         outer, self.active = self.active, self.active & taken
         yield
         self.active = outer
 
     def first_fault(self, faulty: Array, values: Array) -> int | None:
-        """One of `values` at an active point that is `faulty`, if there is such a point."""
+        """The element of `values` at the first active point that is `faulty`, for a message."""
         faulty, values = np.broadcast_arrays(faulty & self.active, values)
         return int(values.flat[faulty.argmax()]) if faulty.any() else None
 
@@ -116,8 +126,10 @@ class Interpreter:
             arrays = made if isinstance(made, list) else [made]
             for value, array in zip(op.results, map(np.asarray, arrays), strict=True):
                 self._check_shape(op, value.type, array)
-                as_it_is = definition.role in (Role.CONSTANT, *MOVES_DATA) or definition.any_type
-                self.values[value] = array if as_it_is else self.rounded(array, value.type)
+                # An op that computes nothing needs no rounding, and so its result stays a view.
+                computes = definition.role not in (Role.CONSTANT, *MOVES_DATA)
+                needs_rounding = computes and not definition.any_type
+                self.values[value] = self.rounded(array, value.type) if needs_rounding else array
         except IRError:
             raise
         except AttnladderError as error:
@@ -131,10 +143,11 @@ class Interpreter:
             raise Invalid(f"it made a {shape_text(array.shape)}, not a {type}")
 
     def rounded(self, array: Array, type: Type) -> Array:
+        """The array as a value of this type holds it. In float64, floats are not rounded."""
         return numerics.cast(array, F64 if self.in_float64 and type.is_float else type.dtype)
 
     def widened(self, array: Array) -> Array:
-        """In the type that arithmetic is done in: as in hardware, at least f32 or a byte."""
+        """The array in the type to compute in. As in hardware, that is at least f32, or a byte."""
         if array.dtype in FLOATS:
             return numerics.cast(array, F64 if self.in_float64 or array.dtype == F64 else F32)
         return array if array.dtype.kind in "biu" else numerics.cast(array, np.dtype(np.int8))

@@ -47,9 +47,10 @@ def _verify(op: Op) -> None:
     for clause in said.inputs + said.results:
         if clause.value:
             _verify_layout(clause, clause.value, said.loops)
-    told = layouts.told(clause.layout for clause in said.inputs[:3])
-    if untold := [loop for loop, size in said.loops.items() if size is None and loop not in told]:
-        raise Invalid(f"no axis of Q, K or V gives the length of loop {untold[0]}")
+    measurable = layouts.measurable_loops(clause.layout for clause in said.inputs[:3])
+    for loop, size in said.loops.items():
+        if size is None and loop not in measurable:
+            raise Invalid(f"no axis of Q, K or V gives the length of loop {loop}")
     _verify_order([clause.kind for clause in said.inputs], [each.kind for each in said.results])
     require_float(*op.results)
     require_integer(
@@ -74,7 +75,7 @@ def _verify_layout(clause: Clause, value: Value, loops: Loops) -> None:
             shape, ([f.size for f in axis] for axis in clause.layout), strict=True
         )
     )
-    if not fits or len({factor[::2] for factor in flat}) < len(flat):
+    if not fits or len({(factor.loop, factor.stride) for factor in flat}) < len(flat):
         text = layouts.to_text(clause.layout, loops)
         raise Invalid(f'"{text}" is not a layout of {value.name}, a {value.type}')
     for factor in flat:

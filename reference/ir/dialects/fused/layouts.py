@@ -4,7 +4,8 @@
     "b/10 m (b%10 d)"     the last axis holds ten heads side by side
     "1 n"                 an axis of length 1, then the keys; every other loop is a broadcast
 
-Transposes, broadcasts and reshapes change only the layout, so lifting can follow them on paper.
+Transposes, broadcasts and reshapes change only the layout, so lifting can follow them without
+touching an element.
 """
 
 import math
@@ -50,8 +51,9 @@ def regrouped(flat: Axis, shape: Shape) -> Layout | None:
     if 0 in shape or shape.count(None) > 1:
         return (tuple(left),) if len(shape) == 1 and [f.size for f in left] == [0] else None
     dynamic = shape.index(None) if None in shape else -1
-    inner = [_take(left, size or 0, -1) for size in reversed(shape[dynamic + 1 :])]
-    outer = [_take(left, size or 0, 0) for size in shape[: max(dynamic, 0)]]
+    # The static axes are cut from the two ends, and a dynamic one gets what is left between them.
+    inner = [_take(left, size or 0, innermost=True) for size in reversed(shape[dynamic + 1 :])]
+    outer = [_take(left, size or 0, innermost=False) for size in shape[: max(dynamic, 0)]]
     axes = [*outer, *([tuple(left)] if None in shape else []), *reversed(inner)]
     if None in axes or (left and None not in shape):
         return None
@@ -62,37 +64,43 @@ def _joined(flat: Axis) -> list[Factor]:
     """Neighbours that are parts of one factor become that factor, so that equal layouts compare."""
     joined: list[Factor] = []
     for factor in flat:
-        last = joined[-1] if joined else None
-        if last and factor.size and last[::2] == (factor.loop, factor.stride * factor.size):
-            factor = joined.pop()._replace(
-                size=last.size and last.size * factor.size, stride=factor.stride
-            )
-        joined.append(factor)
+        outer = joined[-1] if joined else None
+        is_adjacent = outer and factor.size and outer.stride == factor.stride * factor.size
+        if outer and is_adjacent and outer.loop == factor.loop:
+            size = outer.size and outer.size * (factor.size or 0)
+            joined[-1] = Factor(factor.loop, size, factor.stride)
+        else:
+            joined.append(factor)
     return joined
 
 
-def _take(left: list[Factor], wanted: int, end: int) -> Axis | None:
-    """Remove an axis of length `wanted` from one end of `left`, splitting a factor if need be."""
+def _take(left: list[Factor], wanted: int, *, innermost: bool) -> Axis | None:
+    """Remove an axis of length `wanted` from one end of `left`, splitting a factor if need be.
+
+    Taking 4 from the inner end of a loop `b` of 32 gives `b%4`, and leaves `b/4`.
+    """
+    end = -1 if innermost else 0
     taken: list[Factor] = []
     while wanted > 1:
         if not left:
             return None
         loop, size, stride = left[end]
-        if size and wanted % size == 0:
+        if size and wanted % size == 0:  # the whole factor is needed
             taken.append(left.pop(end))
             wanted //= size
             continue
-        if size is None and end and len(left) == 1:
-            inner, outer = wanted, None
-        elif size and size % wanted == 0:
-            inner = wanted if end else size // wanted
-            outer = size // inner
-        else:
+        divides = size % wanted == 0 if size else (size is None and innermost and len(left) == 1)
+        if not divides:
             return None
-        halves = Factor(loop, outer, stride * inner), Factor(loop, inner, stride)
-        taken.append(halves[end])
-        left[end], wanted = halves[end + 1], 1
-    return tuple(taken[:: end or 1])
+        rest = size and size // wanted
+        if innermost:
+            taken.append(Factor(loop, wanted, stride))
+            left[end] = Factor(loop, rest, stride * wanted)
+        else:
+            taken.append(Factor(loop, wanted, stride * (rest or 0)))
+            left[end] = Factor(loop, rest, stride)
+        break
+    return tuple(reversed(taken) if innermost else taken)
 
 
 def to_text(layout: Layout, loops: Loops) -> str:
@@ -119,14 +127,14 @@ def from_text(text: str, loops: Loops) -> Layout:
     )
 
 
-def told(layouts: Iterable[Layout]) -> set[str]:
+def measurable_loops(layouts: Iterable[Layout]) -> set[str]:
     """The dynamic loops whose lengths can be read from tensors with these layouts."""
     dynamic = ([f.loop for f in axis if f.size is None] for layout in layouts for axis in layout)
     return {loops[0] for loops in dynamic if len(loops) == 1}
 
 
 def measure(layout: Layout, shape: Sequence[int], sizes: dict[str, int]) -> None:
-    """Add to `sizes` the dynamic loops whose lengths a tensor's shape tells."""
+    """Add to `sizes` the dynamic loops whose lengths follow from a tensor's shape."""
     for axis, length in zip(layout, shape, strict=True):
         dynamic = [factor for factor in axis if factor.size is None]
         if len(dynamic) == 1 and (others := math.prod(f.size for f in axis if f.size is not None)):
@@ -156,7 +164,8 @@ def _parts(loop: str, flat: Sequence[Factor], sizes: Sizes) -> list[Factor]:
             parts.append(Factor(loop, factor.stride // reached, reached))
         parts.append(factor)
         reached = factor.stride * (factor.size or 0)
-    return parts[-2::-1] or [Factor(loop, 1)]
+    parts.pop()  # the factor that only marked the end of the loop
+    return parts[::-1] or [Factor(loop, 1)]
 
 
 def arranged(array: Array, layout: Layout, groups: Sequence[Sequence[str]], sizes: Sizes) -> Array:

@@ -1,5 +1,6 @@
 """`math`: functions of floats, each as good as NumPy's in f32."""
 
+from math import erfc
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,7 @@ _OPS: dict[str, OpDefinition] = {
     "exp2": arith.on_floats(np.exp2, 1, Role.EXP2),
     "log": arith.on_floats(np.log, 1, Role.LOG),
     "tanh": arith.on_floats(np.tanh, 1, Role.TANH),
+    "erfc": arith.on_floats(np.vectorize(erfc, otypes=[F64]), 1),
     "powf": arith.on_floats(np.power),
     "atan2": arith.on_floats(np.arctan2),
     "copysign": arith.on_floats(np.copysign),

@@ -71,7 +71,7 @@ def test_predicates_have_mlirs_numbers():
 
 
 MATH = {"absf": abs, "rsqrt": lambda x: x**-0.5}
-MATH_NAMES = """absf ceil floor trunc sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p erf
+MATH_NAMES = """absf ceil floor trunc sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p erf erfc
     sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"""
 
 
