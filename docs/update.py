@@ -4,16 +4,31 @@ Such a part stands between `<!-- generated: NAME -->` and `<!-- end -->`. A test
 out of date.
 """
 
+import inspect
 import re
+import textwrap
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from attnladder import adapters
+import attnladder as al
+from attnladder import adapters, emulator
 from attnladder.reference.core.options import OPTIONS
 from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.modules.function_parser import KINDS
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
+
+# Users are handed these classes and do not construct them, so only their methods are shown.
+RETURNED = {"Program", "Report", "Case", "Counts"}
+METHODS = {
+    "Program": ["random_inputs", "run", "opt", "trace", "materialised"],
+    "Report": ["raise_if_failed", "as_dict"],
+    "Case": ["save", "load"],
+    "KVCache": ["new", "fork", "free", "length", "append", "attend"],
+    "RawKernel": ["__call__"],
+}
 
 
 def table(*rows: tuple[str, ...]) -> str:
@@ -50,7 +65,40 @@ def ops() -> str:
     return table(("dialect", "ops"), *((f"`{x}`", ", ".join(y)) for x, y in by_dialect.items()))
 
 
-PARTS = {"ops": ops, "options": options, "adapters": signatures_of_other_libraries}
+def signature(name: str, function: Callable[..., Any]) -> str:
+    """The parameters and their defaults, without the types, wrapped to the page's width."""
+    parameters = [
+        each.replace(annotation=each.empty)
+        for each in inspect.signature(function).parameters.values()
+        if each.name != "self"
+    ]
+    text = f"{name}{inspect.Signature(parameters)}".replace(repr(al.Product()), "al.Product()")
+    return textwrap.fill(text.replace("'", '"'), 96, subsequent_indent="    ")
+
+
+def public_signatures() -> Iterator[str]:
+    for prefix, module in ("al", al), ("al.adapters", adapters), ("emulator", emulator):
+        for name in sorted(module.__all__, key=str.lower):
+            value = getattr(module, name)
+            is_error = isinstance(value, type) and issubclass(value, Exception)
+            if callable(value) and not is_error and name not in (*RETURNED, "attention"):
+                yield signature(f"{prefix}.{name}", value)
+            for method in METHODS.get(name, []):
+                yield signature(f"{name}.{method}", getattr(value, method))
+        yield ""
+
+
+def code(*lines: str) -> str:
+    return "\n".join(["```text", "\n".join(lines).strip(), "```"])
+
+
+PARTS = {
+    "attention": lambda: code(signature("al.attention", al.attention)),
+    "ops": ops,
+    "options": options,
+    "signatures": lambda: code(*public_signatures()),
+    "adapters": signatures_of_other_libraries,
+}
 
 
 def updated(text: str) -> str:

@@ -1,1 +1,4 @@
-"""What attention means, in NumPy and ml_dtypes alone. Nothing here imports compiled code."""
+"""What attention means, in NumPy and ml_dtypes alone. Nothing here imports compiled code.
+
+Read `naive.py`, `naive_online.py`, `problem.py`, `exact.py` and `online.py`, in that order.
+"""

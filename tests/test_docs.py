@@ -45,7 +45,8 @@ def test_pytorch_passes_in_the_adapters_example(capsys):
 def test_the_generated_parts_are_up_to_date():
     update = runpy.run_path(str(ROOT / "docs/update.py"))
     texts = {page.name: page.read_text() for page in update["PAGES"]}
-    assert "<!-- generated: options -->" in texts["reference.md"]
+    for part in "attention", "options", "signatures":
+        assert f"<!-- generated: {part} -->" in texts["reference.md"]
     stale = [name for name, text in texts.items() if update["updated"](text) != text]
     assert not stale, "run `python docs/update.py`"
 

@@ -5,4 +5,5 @@ from attnladder.reference.core.formats import Array
 
 def stored(array: Array) -> Array:
     """`array` with each broadcast axis cut to length 1."""
-    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    cuts = [slice(0, 1) if stride == 0 else slice(None) for stride in array.strides]
+    return array[(*cuts, ...)]  # with the `...`, an array of no axes stays an array

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
+import attnladder.api  # it reads the table once, which must be before a test adds to it
 from attnladder.reference.core import formats
 from attnladder.reference.core.options import OPTION_FEATURES, OPTIONS, Keywords, Option
 from attnladder.reference.problem import Problem

@@ -131,6 +131,12 @@ def _padded(attn_mask: Any, keys: int) -> Array:
     return np.concatenate([mask, rest], -1)
 
 
+def _split_keys(cache: Any, past: int) -> tuple[Any, Any]:
+    """The first `past` rows of K or V, and the rest, each as a contiguous array of its library."""
+    before, rest = np.split(foreign.to_numpy(cache), [past], axis=2)
+    return foreign.like(cache, before.copy()), foreign.like(cache, rest.copy())
+
+
 def from_onnx_attention(kernel: Kernel) -> Adapted:
     """Wrap a kernel with the signature of `onnx_attention` for `check`. It may return Y alone."""
 
@@ -155,6 +161,8 @@ def from_onnx_attention(kernel: Kernel) -> Adapted:
         )
         if window:
             options["left_window_size"], options["right_window_size"] = negative_sides(window)
+        # ONNX has no past_len. Its queries stand at the end if it is given the count of keys, or
+        # the keys before the first query as a past.
         past = k.shape[2] - q.shape[2] if causal or window else 0
         if kv_len is not None or past < 0:
             counts = np.full(
@@ -162,12 +170,8 @@ def from_onnx_attention(kernel: Kernel) -> Adapted:
             )
             options["nonpad_kv_seqlen"] = foreign.like(q, counts)
         elif past:
-            pieces = (
-                foreign.like(q, foreign.to_numpy(cache)[:, :, keys].copy())
-                for cache in (k, v)
-                for keys in (slice(past), slice(past, None))
-            )
-            options["past_key"], k, options["past_value"], v = pieces
+            options["past_key"], k = _split_keys(k, past)
+            options["past_value"], v = _split_keys(v, past)
         returned = kernel(q, k, v, **options)
         return returned[0] if isinstance(returned, tuple | list) else returned
 
