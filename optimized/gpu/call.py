@@ -27,7 +27,7 @@ _CALL = np.dtype(
     [
         *((name, TENSOR) for name in _TENSORS),
         *((name, "u8") for name in _POINTERS),
-        *((name, "i4") for name in (*_SIZES, "pack", "splits")),
+        *((name, "i4") for name in (*_SIZES, "pack", "splits", "in_pairs")),
         ("softcap", "f4"),
         ("band", "i4", len(Band._fields)),
         ("head", "f4", 3),
@@ -172,7 +172,7 @@ def call_struct(
     groups = (problem.heads // cache.shape[1] for cache in (problem.k, problem.v))
     pages = 0 if problem.page_table is None else problem.page_table.shape[1]
     sizes = problem.batch, problem.heads, *groups, problem.queries, problem.dim, problem.v_dim
-    sizes += problem.k.shape[2], pages, plan.pack, plan.grid[1]
+    sizes += problem.k.shape[2], pages, plan.pack, plan.grid[1], plan.in_pairs
     sink = -np.inf if problem.sinks is None else problem.sinks[0]
     head = problem.score_scale(0, 0), problem.value_scale(0, 0), sink
     fields = *tensors, *[0] * len(_POINTERS), *sizes, problem.softcap, problem.bands[0], head

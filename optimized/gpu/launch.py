@@ -54,6 +54,7 @@ class Plan:
     label: str = ""  # tells a rung's plans apart in a benchmark
     takes_tensor_maps: bool = False
     pack: int = 1  # query heads that share a block
+    in_pairs: bool = False  # a block takes a long and a short row block in turn
     merge: Kernel | None = None  # follows a kernel whose second grid axis splits the keys
 
     def partials_shape(self, problem: Problem) -> tuple[int, ...]:

@@ -127,8 +127,6 @@ def test_inputs_are_left_alone_and_may_be_read_only_or_unaligned(rung):
 @few_and_many
 @pytest.mark.parametrize("dtype", FP8, ids=str)
 def test_an_fp8_output_saturates(rung, queries, dtype):
-    if RUNGS[rung].where() not in ("NumPy", "CPU"):
-        pytest.skip("the GPU rungs narrow in their own kernels")
     q, k, v = qkv(queries=queries, keys=1)
     largest = FORMATS[dtype].largest
     v[:] = [1e6, -1e6, 1.1 * largest, largest, 3, np.inf, -np.inf, np.nan]

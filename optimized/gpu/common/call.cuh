@@ -32,6 +32,7 @@ struct Call {
   float* partials;  // where the keys are split across blocks: see `partial_of`
   int batches, heads, k_group, v_group, queries, dim, v_dim, page_size, pages;
   int pack, splits;  // for decode: the heads that share a block, and the blocks that share a row
+  int in_pairs;  // a block that takes many row blocks takes a long and a short one in turn
   float softcap;
   Band band;
   Head head;

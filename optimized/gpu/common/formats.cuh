@@ -22,7 +22,7 @@ __device__ inline float widen(unsigned bits, int format) {
   }
 }
 
-// The code of the nearest magnitude in an 8-bit format. Beyond its range, the code is too large.
+// The code of the nearest magnitude in an 8-bit format. Beyond its range, the code is too large for it.
 __device__ inline unsigned fp8_magnitude(float x, int mantissa_bits, int bias) {
   int exponent = max(static_cast<int>(__float_as_uint(x) >> 23 & 0xff) - 127, 1 - bias);
   if (exponent > 16) return 0xff;
@@ -30,17 +30,18 @@ __device__ inline unsigned fp8_magnitude(float x, int mantissa_bits, int bias) {
   return ((exponent + bias - 1) << mantissa_bits) + steps;
 }
 
+// Rounds to the nearest, with ties to even. FP8 saturates at its largest value, but NaN stays NaN.
 __device__ inline unsigned narrow(float x, int format) {
   unsigned bits = __float_as_uint(x), sign = bits >> 24 & 0x80;
   switch (format) {
     case F32: return bits;
     case F16: return pack_f16(x, 0);
-    case BF16: return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties to even
-    case E4M3FN: return sign | min(fp8_magnitude(x, 3, 7), 0x7fu);
-    case E5M2: return x != x ? 0x7e : sign | min(fp8_magnitude(x, 2, 15), 0x7cu);
+    case BF16: return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    case E4M3FN: return x != x ? 0x7f : sign | min(fp8_magnitude(x, 3, 7), 0x7eu);
+    case E5M2: return x != x ? 0x7e : sign | min(fp8_magnitude(x, 2, 15), 0x7bu);
     default: {  // e4m3fnuz has no -0: that code is its NaN
-      unsigned magnitude = fp8_magnitude(x, 3, 8);
-      return magnitude > 0x7f ? 0x80 : magnitude ? sign | magnitude : 0;
+      unsigned magnitude = min(fp8_magnitude(x, 3, 8), 0x7fu);
+      return x != x ? 0x80 : magnitude ? sign | magnitude : 0;
     }
   }
 }

@@ -5,7 +5,15 @@
 #ifdef EMULATED
 #include <ampere.h>
 #define CONVERTS_FP8 1
+__device__ inline unsigned unhoisted(unsigned value) { return value; }
 #else
+
+// The same value, but the compiler cannot tell. So it cannot move what is computed from it out of a
+// loop, where that would take up registers throughout to save a few instructions.
+__device__ inline unsigned unhoisted(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // Shared memory has its own 32-bit addresses, which these instructions take.
 __device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

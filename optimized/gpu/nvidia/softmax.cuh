@@ -73,7 +73,7 @@ struct Softmax {
   float row_sum[2];  // of this lane's keys alone, until `finish`
   float correction[2];  // what the last tile asks acc to be multiplied by
 
-  __device__ int row(int half) const { return first_row + threadIdx.x % LANES / 4 + 8 * half; }
+  __device__ int row(int half) const { return first_row + unhoisted(threadIdx.x) % LANES / 4 + 8 * half; }
   __device__ int query(int half) const { return row(half) / pack; }
   __device__ int head(const Work& work, int half) const { return work.head + row(half) % pack; }
   __device__ Head constants(const Call& call, const Work& work, int half) const {

@@ -56,9 +56,10 @@ __device__ inline Matrix values_of(const Call& call, const Work& work) { return 
 template <int ROWS, int FORMAT, int THREADS>
 __device__ inline void stage(char* tile, const Matrix& matrix, int first_row) {
   constexpr int BYTES = bytes_of(FORMAT), CHUNKS = DIM * BYTES / 16;
-  const int chunk = threadIdx.x % CHUNKS, column = chunk * 16 / BYTES;
+  const unsigned thread = unhoisted(threadIdx.x);
+  const int chunk = thread % CHUNKS, column = chunk * 16 / BYTES;
 #pragma unroll 1
-  for (int row = threadIdx.x / CHUNKS; row < ROWS; row += THREADS / CHUNKS) {
+  for (int row = thread / CHUNKS; row < ROWS; row += THREADS / CHUNKS) {
     const int count = first_row + row < matrix.stop ? min(max(matrix.columns - column, 0), 16 / BYTES) : 0;
     const char* from = count ? matrix.at(first_row + row, column) : matrix.tensor.data;
     char* to = tile + tile_offset<ROWS>(row, chunk);

@@ -94,6 +94,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call given
     // The online softmax.
     float correction[ROWS];
     Words<ROWS> probs[KEYS];
+#pragma unroll  // or the arrays that `r` indexes could not stay in registers
     for (int r = 0; r < ROWS; r++) {
       float new_max = row_max[r];
       for (int j = 0; j < KEYS; j++) {

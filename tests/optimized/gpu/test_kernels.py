@@ -8,7 +8,7 @@ import pytest
 from attnladder.emulator import KernelFault
 from attnladder.optimized.gpu import plans
 from attnladder.optimized.gpu.emulated import emulate
-from attnladder.reference.core.formats import BF16, F16, F32, FORMATS, FP8
+from attnladder.reference.core.formats import BF16, F16, F32, FORMATS, FP8, store_as
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
 from support.cases import MFMA_RUNGS, emulate_and_check, mfma_plan, operand_dtype, qkv, restrided
@@ -109,13 +109,13 @@ def test_simt_on_waves_of_64_and_with_large_heads():
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in FORMATS if dtype.itemsize <= 2], ids=str)
-def test_outputs_round_as_numpy_does(dtype):
+def test_outputs_round_as_on_the_host(dtype):
     codes = np.arange(0, 256**dtype.itemsize, dtype.itemsize**4).astype(f"u{dtype.itemsize}")
     with np.errstate(all="ignore"):
         low, high = (each.view(dtype).astype(F32) for each in (codes, codes + 1))
         ties = low / 2 + high / 2
         values = np.concatenate([low, ties, np.nextafter(ties, 0), 1.2 * low]).reshape(1, 1, 1, -1)
-        expected = values.astype(dtype).astype(F32)
+        expected = store_as(values, dtype).astype(F32)
     problem = Problem(*[np.zeros((1, 1, 1, 1), F32)] * 2, values, out_dtype=dtype)
     result, _ = emulate(problem, plans.plan(SIMT, problem))
     np.testing.assert_array_equal(result.out.astype(F32), expected)

@@ -22,6 +22,7 @@ struct Shared {
   char q[tile_bytes(BLOCK_Q, OPERAND_FORMAT)];
   char k[STAGES][tile_bytes(BLOCK_KV, K_FORMAT)];
   char v[STAGES][tile_bytes(BLOCK_KV, V_FORMAT)];
+  alignas(64) Work work;  // for after the loop, which has no registers to spare
 };
 #ifdef SHARED_BYTES
 static_assert(sizeof(Shared) == SHARED_BYTES, "the launch must ask for this much");
@@ -37,7 +38,7 @@ __device__ inline void stage_cache(char* tile, const Matrix& cache, int first_ro
   const bool is_whole = first_row + BLOCK_KV <= cache.stop && cache.columns == DIM && cache.tensor.is_wide;
   if (!is_whole || (cache.pages && (cache.page_size | first_row) % SPAN)) return stage<BLOCK_KV, FORMAT, THREADS>(tile, cache, first_row);
 
-  const int own_row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+  const unsigned thread = unhoisted(threadIdx.x), own_row = thread / CHUNKS, chunk = thread % CHUNKS;
 #pragma unroll
   for (int span = 0; span < BLOCK_KV; span += SPAN) {
     const char* from = cache.at(first_row + span + own_row, 0) + 16 * chunk;
@@ -65,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attention(cons
 
   const Work work = IS_DECODE ? find_decode_work(call) : find_work(call, BLOCK_Q);
   const int pack = IS_DECODE ? call.pack : 1, warp_row = threadIdx.x / LANES * 16 * WARP_TILES;
+  if (threadIdx.x == 0) shared.work = work;
 
   const Matrix keys = keys_of(call, work), values = values_of(call, work);
   auto fetch = [&](unsigned tile) {
@@ -126,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attention(cons
 #pragma unroll
   for (int m = 0; m < WARP_TILES; m++) {
     softmax[m].finish();
-    if constexpr (IS_DECODE) store_partial_rows(call, work, softmax[m], acc[m]);
-    else store_rows(call, work, softmax[m], acc[m]);
+    if constexpr (IS_DECODE) store_partial_rows(call, shared.work, softmax[m], acc[m]);
+    else store_rows(call, shared.work, softmax[m], acc[m]);
   }
 }

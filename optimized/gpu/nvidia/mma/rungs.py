@@ -77,6 +77,7 @@ def _plans(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
 def _kernel(build: Build, tiles: Tiles) -> Kernel:
     k, v = (build.tile_bytes(tiles.block_kv, dtype) for dtype in (build.k, build.v))
     shared_bytes = build.tile_bytes(tiles.block_q, build.operand) + tiles.stages * (k + v)
+    shared_bytes += 64  # for a `Work`
     file = "mma_fp8.cu" if build.operand == E4M3FN else "mma_16bit.cu"
     source = build.text(f"nvidia/mma/{file}", vars(tiles) | {"shared_bytes": shared_bytes})
     return Kernel(source, 32 * tiles.warps, shared_bytes=shared_bytes)

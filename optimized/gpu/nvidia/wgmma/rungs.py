@@ -35,6 +35,8 @@ class Tiles:
 SQUARE = Tiles(block_kv=128, stages=3)
 # A longer tile pays for its waits, its max and its correction less often.
 LONG = Tiles(block_kv=176, stages=2)
+# A mask or a bias takes the registers that running ahead needs.
+SQUARE_WITH_EXTRAS = replace(SQUARE, runs_ahead=False)
 # FP8 has a second accumulator, which can share its registers with the scores only by taking turns.
 SQUARE_FP8 = replace(SQUARE, producer_registers=56, runs_ahead=False)
 LONG_FP8 = replace(SQUARE_FP8, block_kv=224, stages=2)
@@ -44,22 +46,30 @@ def tiles_for(problem: Problem) -> list[Tiles]:
     """Those that fit in the registers, the fastest first."""
     build = Build.of(problem)
     is_fp8 = build.operand == E4M3FN
+    square, long = (SQUARE_FP8, LONG_FP8) if is_fp8 else (SQUARE, LONG)
+    if build.has_extras and not is_fp8:
+        return [SQUARE_WITH_EXTRAS]
     if build.has_extras or build.has_pages:
-        return [SQUARE_FP8 if is_fp8 else SQUARE]
-    long = LONG_FP8 if is_fp8 else LONG
+        return [square]
     # A long tile wastes more of its keys at the edges of the band.
     keys = max((len(band.keys_for(range(band.q_len))) for band in set(problem.bands)), default=0)
     has_edges = problem.causal or problem.window is not None
-    choices = [long, SQUARE] if keys >= (8192 if has_edges else 2048) else [SQUARE, long]
+    choices = [long, square] if keys >= (8192 if has_edges else 2048) else [square, long]
     return choices + [replace(tiles, polynomial_every=8) for tiles in choices if is_fp8]
 
 
 def plan_with(tiles: Tiles, problem: Problem, gpu: Gpu) -> Plan:
     build = Build.of(problem)
     qk, pv = build.instruction(64, tiles.block_kv), build.instruction(64, build.dim)
-    blocks = min(gpu.multiprocessors, row_blocks(problem, tiles.block_q))
-    tiling = Tiling(qk, pv, tiles.block_q, tiles.block_kv)
-    return Plan(_kernel(build, tiles), (blocks, 1), tiling, repr(tiles), takes_tensor_maps=True)
+    items = row_blocks(problem, tiles.block_q)
+    return Plan(
+        _kernel(build, tiles),
+        (min(gpu.multiprocessors, items), 1),
+        Tiling(qk, pv, tiles.block_q, tiles.block_kv),
+        repr(tiles),
+        takes_tensor_maps=True,
+        in_pairs=problem.causal and items > gpu.multiprocessors,
+    )
 
 
 def _plans(problem: Problem, gpu: Gpu) -> Iterator[Plan]:

@@ -66,9 +66,8 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "the launch must ask for this much
 template <class Body>
 __device__ inline void for_each_work(const Call& call, Body body) {
   const unsigned row_blocks = (call.queries + BLOCK_Q - 1) / BLOCK_Q, items = call.batches * call.heads * row_blocks;
-  const bool is_causal = band_of(call, 0).highest < band_of(call, 0).kv_len, in_pairs = is_causal && items > gridDim.x;
   for (unsigned turn = 0;; turn++) {
-    const unsigned item = in_pairs ? 2 * (turn / 2 * gridDim.x + blockIdx.x) + turn % 2 : turn * gridDim.x + blockIdx.x;
+    const unsigned item = call.in_pairs ? 2 * (turn / 2 * gridDim.x + blockIdx.x) + turn % 2 : turn * gridDim.x + blockIdx.x;
     if (item >= items) return;
     const unsigned place = item % row_blocks, row_block = place % 2 ? place / 2 : row_blocks - 1 - place / 2;
     body(work_at(call, item / row_blocks, row_block * BLOCK_Q, BLOCK_Q));
