@@ -33,8 +33,8 @@ class GpuRung(Rung):
     """Each way to run a problem, the fastest first. Only their order depends on the GPU."""
     needs: Callable[[Gpu], str | None] = lambda gpu: None
     """What it needs and this GPU lacks."""
-    suits: Callable[[Problem], bool] = lambda problem: True
-    """False where it can take a problem, but `auto` does better with a rung below."""
+    is_automatic: bool = True
+    """If not, it runs only where a call names it or one of its instructions."""
     limits: Callable[[Problem], str | None] = lambda problem: None
     run: Callable[[Problem], Result] = field(init=False)
 

@@ -55,7 +55,7 @@ def _fastest_first(problem: Problem, on_gpu: bool) -> Iterator[Rung]:
         from attnladder.optimized.gpu.plans import GPU_RUNGS
 
         for rung in reversed(GPU_RUNGS.values()):
-            is_wanted = problem.config.names_instruction or rung.suits(problem)
+            is_wanted = problem.config.names_instruction or rung.is_automatic
             if is_wanted and not rung.why_not_on_device():
                 yield rung
     yield _loaded["cpu"]

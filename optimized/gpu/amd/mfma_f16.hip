@@ -3,7 +3,6 @@
 // The first product leaves a lane with runs of 4 keys, and an f16 operand is one such run. So P is
 // already where the second product needs it.
 #define OPERAND_FORMAT F16
-#define VIRTUAL 0
 #include "mfma_attention.cuh"
 
 template <int N>
@@ -15,6 +14,4 @@ __device__ inline Words<2> probs_operand(const float* probs, int lane) {
   return {pack_f16(probs[0], probs[1]), pack_f16(probs[2], probs[3])};
 }
 
-__device__ inline Words<2> values_operand(const char* v_tile, int dim, int step, int group) {
-  return load<2>(v_tile + v_offset(dim, GROUPS * step + group));
-}
+__device__ inline int place_of_run(int run) { return run; }

@@ -3,7 +3,6 @@
 // The first product leaves a lane with runs of 4 keys, but an FP8 operand is 8 keys in a row. So
 // most of P must change lane between the products.
 #define OPERAND_FORMAT E4M3FNUZ
-#define VIRTUAL 0
 #include "mfma_attention.cuh"
 
 template <int N>
@@ -28,7 +27,4 @@ __device__ inline Words<2> probs_operand(const float* probs, int lane) {
   return {upper ? received[1] : received[0], upper ? received[0] : received[1]};
 }
 
-__device__ inline Words<2> values_operand(const char* v_tile, int dim, int step, int group) {
-  int run = 2 * GROUPS * step + 2 * group;
-  return load<2>(v_tile + v_offset(dim, run));
-}
+__device__ inline int place_of_run(int run) { return run; }

@@ -1,11 +1,14 @@
-// How the MFMA rungs move K and V: from global memory to registers, and from there into LDS.
+// How the MFMA rungs move K and V: from global memory to registers, and from there into LDS, the
+// local data share, which is AMD's name for shared memory.
 #pragma once
 #include "../common/call.cuh"
+#include "cdna.cuh"
 
-// Each rung's file defines OPERAND_FORMAT and VIRTUAL, and rungs.py defines the rest for each build.
+// Each rung's file defines OPERAND_FORMAT, and rungs.py defines the rest for each build.
 // These values let a file compile alone.
 #ifndef DIM
 #define DIM 64
+#define IS_DECODE 0
 #define SIZE 16  // the instruction's M and N: 16 or 32
 #define K_FORMAT OPERAND_FORMAT  // as stored, like the three below
 #define V_FORMAT OPERAND_FORMAT
@@ -32,13 +35,15 @@ __device__ inline int k_offset(int key, int chunk) {
 // run of 4 keys. Each thread transposes one run for DIMS_PER_THREAD dims.
 constexpr int RUNS = BLOCK_KV / 4, DIMS_PER_THREAD = DIM * RUNS / THREADS;
 
-__device__ inline int v_offset(int dim, int run) {
-  if (BYTES == 2) return 8 * (dim * RUNS + (run ^ dim % 16));
+// Where a run goes among those of its row. Each rung's file defines it.
+__device__ inline int place_of_run(int run);
+
+__device__ inline int v_offset(int dim, int place) {
+  if (BYTES == 2) return 8 * (dim * RUNS + (place ^ dim % 16));
   // An FP8 row covers half of the banks, so two rows that are written together need opposite halves.
   int row = dim ^ dim / DIMS_PER_THREAD % 2;
-  // A native read takes two runs at once, so they must stay side by side.
-  int twist = dim / 2 % 8 * 2 + (VIRTUAL ? dim % SIZE / 16 : 0);
-  return 4 * (row * RUNS + (run ^ twist));
+  // A read takes two runs at once, so they must stay side by side.
+  return 4 * (row * RUNS + (place ^ dim / 2 % 8 * 2));
 }
 
 // COUNT neighbouring elements of one row, in registers and still in their stored format.
@@ -62,12 +67,32 @@ struct Fragment {
     }
   }
 
-  // Element i in the instruction's format. FP8 widens to f16 exactly.
-  __device__ unsigned operand(int i) const {
-    unsigned bits = words.word[i / PER_WORD] >> i % PER_WORD * 8 * WIDTH & (WIDTH == 2 ? 0xffff : 0xff);
-    return FORMAT == OPERAND_FORMAT ? bits : pack_f16(widen(bits, FORMAT), 0);
+  // Word i of the same elements in the instruction's format.
+  __device__ unsigned operand_word(int i) const {
+    if constexpr (FORMAT == OPERAND_FORMAT) return words.word[i];
+    else return widen_pair<FORMAT>(words.word[i / 2], i % 2);
   }
 };
+
+// A word from each of 4 keys becomes a run of those keys for each dim in the word: 2 dims in f16.
+__device__ inline void transpose(Words<4> keys, Words<2> (&runs)[2]) {
+#pragma unroll
+  for (int dim = 0; dim < 2; dim++) {
+    const unsigned halves = dim ? 0x07060302 : 0x05040100;
+    runs[dim] = {permute_bytes(keys.word[0], keys.word[1], halves), permute_bytes(keys.word[2], keys.word[3], halves)};
+  }
+}
+
+// The same for the 4 dims of an FP8 word. Keys are joined in pairs, and then the pairs are.
+__device__ inline void transpose(Words<4> keys, Words<1> (&runs)[4]) {
+#pragma unroll
+  for (int dim = 0; dim < 4; dim += 2) {
+    const unsigned bytes = dim ? 0x07030602 : 0x05010400;
+    const unsigned early = permute_bytes(keys.word[0], keys.word[1], bytes), late = permute_bytes(keys.word[2], keys.word[3], bytes);
+    runs[dim] = {permute_bytes(early, late, 0x05040100)};
+    runs[dim + 1] = {permute_bytes(early, late, 0x07060302)};
+  }
+}
 
 // The next tile, held in registers while the present one is multiplied.
 struct NextTile {
@@ -95,17 +120,18 @@ struct NextTile {
 #pragma unroll
     for (int i = 0; i < K_FRAGMENTS; i++) {
       int chunk = thread + i * THREADS;
-      Words<4> words = {};
+      Words<4> words;
 #pragma unroll
-      for (int e = 0; e < PER_CHUNK; e++) words.word[e * BYTES / 4] |= k[i].operand(e) << e * BYTES % 4 * 8;
+      for (int w = 0; w < 4; w++) words.word[w] = k[i].operand_word(w);
       store(k_tile + k_offset(chunk / CHUNKS, chunk % CHUNKS), words);
     }
+    const int first_dim = thread / RUNS * DIMS_PER_THREAD, place = place_of_run(thread % RUNS);
 #pragma unroll
-    for (int d = 0; d < DIMS_PER_THREAD; d++) {  // the transposition: one dim from each of 4 keys
-      Words<BYTES> run = {};
+    for (int w = 0; w < DIMS_PER_THREAD * BYTES / 4; w++) {
+      Words<BYTES> runs[4 / BYTES];
+      transpose({v[0].operand_word(w), v[1].operand_word(w), v[2].operand_word(w), v[3].operand_word(w)}, runs);
 #pragma unroll
-      for (int e = 0; e < 4; e++) run.word[e * BYTES / 4] |= v[e].operand(d) << e * BYTES % 4 * 8;
-      store(v_tile + v_offset(thread / RUNS * DIMS_PER_THREAD + d, thread % RUNS), run);
+      for (int d = 0; d < 4 / BYTES; d++) store(v_tile + v_offset(first_dim + w * 4 / BYTES + d, place), runs[d]);
     }
   }
 };

@@ -1,9 +1,8 @@
 // Rung `hip-vmfma-fp8`: the virtual MFMA. It is the same instruction, fed the keys in another order.
 //
-// A sum does not care in which order its terms come. So P stays in the lane that made it, and V is
-// read to match: two interleaved reads of 4 keys, in place of one of 8.
+// A sum does not care in which order its terms come. So P stays in the lane that made it, and V's
+// keys are reordered to match. That is free, since V is transposed on its way into LDS anyway.
 #define OPERAND_FORMAT E4M3FNUZ
-#define VIRTUAL 1
 #include "mfma_attention.cuh"
 
 template <int N>
@@ -18,7 +17,7 @@ __device__ inline Words<2> probs_operand(const float* probs, int lane) {
   return {first, second};
 }
 
-__device__ inline Words<2> values_operand(const char* v_tile, int dim, int step, int group) {
-  int run = 2 * GROUPS * step + group;
-  return {load<1>(v_tile + v_offset(dim, run)).word[0], load<1>(v_tile + v_offset(dim, run + GROUPS)).word[0]};
+// Of the 2 * GROUPS runs in an instruction, those two go side by side.
+__device__ inline int place_of_run(int run) {
+  return run / (2 * GROUPS) * (2 * GROUPS) + run % GROUPS * 2 + run / GROUPS % 2;
 }

@@ -70,6 +70,20 @@ __device__ inline Work find_work(const Call& call, int block_q) {
   return work_at(call, blockIdx.x / row_blocks, (row_blocks - 1 - blockIdx.x % row_blocks) * block_q, block_q);
 }
 
+// Decode has too few rows to fill an instruction, and too few blocks to fill the GPU. So `pack` query
+// heads that share K and V take turns in the rows, and blockIdx.y picks a share of the keys. Row r is
+// then query r / pack of head work.head + r % pack, and merge.cu joins the shares.
+__device__ inline Work find_decode_work(const Call& call, int block_q, int block_kv) {
+  const int rows = call.queries * call.pack, row_blocks = (rows + block_q - 1) / block_q;
+  Work work = work_at(call, blockIdx.x / row_blocks * call.pack, 0, call.queries);
+  work.first_row = blockIdx.x % row_blocks * block_q;
+  const int tiles = (max(work.stop - work.start, 0) + block_kv - 1) / block_kv;
+  const int share = (tiles + call.splits - 1) / call.splits * block_kv;
+  work.start += blockIdx.y * share;
+  work.stop = min(work.stop, work.start + share);
+  return work;
+}
+
 // The batch's row of the page table, or null.
 __device__ inline const int* pages_of(const Call& call, const Work& work) {
   return call.page_table ? call.page_table + static_cast<long long>(work.batch) * call.pages : nullptr;
@@ -90,6 +104,11 @@ __device__ inline float finite_or_zero(float row_max) { return row_max == MINUS_
 
 // Scores stay in natural units until the max is subtracted, so that a huge bias cannot overflow.
 __device__ inline float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+
+// The matrix rungs scale and shift a score in one multiply-add, which is exact in its product but not
+// in its shift. Past this size the two would fail to cancel by enough to matter, or to overflow P. So
+// a larger shift is taken off beforehand.
+constexpr float LARGEST_FOLDED_SHIFT = 1024;
 
 __device__ inline long long row_index(const Call& call, int batch, int head, int row) {
   return (static_cast<long long>(batch) * call.heads + head) * call.queries + row;

@@ -10,7 +10,6 @@ from attnladder.reference.lanes.instructions import INSTRUCTIONS
 from attnladder.reference.problem import Problem
 
 MAX_DIM = 128
-DECODE_QUERIES = 16  # up to here, the mma rungs pack heads and split keys
 
 _INSTRUCTION_NAMES = {(each.shape, each.dtype): name for name, each in INSTRUCTIONS.items()}
 

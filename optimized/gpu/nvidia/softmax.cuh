@@ -158,11 +158,9 @@ struct Softmax {
       row_max[half] = new_max;
     }
 
-    // The multiply-add below is exact in its product but not in its shift. Where the logits are huge,
-    // the two would fail to cancel by enough to overflow P, so the shift is taken off beforehand.
-    if (fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024) {
+    if (fmaxf(fabsf(shift[0]), fabsf(shift[1])) > LARGEST_FOLDED_SHIFT) {
 #pragma unroll
-      for (int i = 0; i < LANE_SCORES; i++) scores[i] = __fmul_rn(scores[i], scale[half_of(i)]) - shift[half_of(i)];
+      for (int i = 0; i < LANE_SCORES; i++) scores[i] = rounded_product(scores[i], scale[half_of(i)]) - shift[half_of(i)];
       scale[0] = scale[1] = 1;
       shift[0] = shift[1] = 0;
     }

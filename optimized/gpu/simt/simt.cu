@@ -42,9 +42,12 @@ __device__ inline Quad load_quad(const float* address) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call given) {
-  // With every option read at run time, the strides alone outnumber AMD's scalar registers.
+  // With every option read at run time, the strides alone outnumber AMD's scalar registers. So the
+  // call moves to shared memory.
   __shared__ Call call;
-  if (threadIdx.x == 0) call = given;
+  static_assert(sizeof(Call) <= 4 * THREADS, "each thread copies one word");
+  const unsigned byte = 4 * threadIdx.x;
+  if (byte < sizeof(Call)) store(reinterpret_cast<char*>(&call) + byte, load<1>(reinterpret_cast<const char*>(&given) + byte));
   __syncthreads();
 
   __shared__ __align__(16) float q_tile[BLOCK_Q][PITCH];

@@ -10,7 +10,7 @@ from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16,
 from attnladder.reference.problem import Problem
 from support import ROOT
 from support.cases import MFMA_RUNGS, mfma_plan, operand_dtype, qkv
-from support.gpu.toolchains import CROSS_LANE, compile_cuda, compile_hip
+from support.gpu.toolchains import CROSS_LANE, compile_cuda, compile_hip, compile_with_clang
 
 pytestmark = pytest.mark.slow
 every_rung = pytest.mark.parametrize("rung", MFMA_RUNGS)
@@ -37,16 +37,20 @@ extern "C" __global__ void attention(int* data) {
 """
 
 
-def compile_cleanly(rung, size, dim, k=None, v=None, out=F16, bias=F32):
-    q = qkv(dim=dim, dtype=operand_dtype(rung))[0]
+def compile_for(arch, source):
+    return (compile_with_clang if arch == "gfx950" else compile_hip)(source, arch)
+
+
+def compile_cleanly(rung, size, dim, k=None, v=None, out=F16, bias=F32, queries=64, arch="gfx942"):
+    q = qkv(queries=queries, dim=dim, dtype=operand_dtype(rung))[0]
     caches = (q.astype(dtype or q.dtype) for dtype in (k, v))
     problem = Problem(q, *caches, out_dtype=out, bias=np.zeros(1, bias))
-    kernel = compile_hip(mfma_plan(rung, problem, size).kernel.source)
+    kernel = compile_for(arch, mfma_plan(rung, problem, size).kernel.source)
     assert (kernel.warnings, kernel.spills) == ("", {})
     k, types = (256 // size, "f16") if rung == "hip-mfma" else (512 // size, "fp8_fp8")
     # Two products of `size` queries, 64 keys and `dim`, and no other MFMA.
     needed = 2 * 64 * dim // (size * k)
-    assert kernel.count(f"v_mfma_f32_{size}x{size}x{k}_{types} ") == needed
+    assert kernel.count(f"v_mfma_f32_{size}x{size}x{k}_?{types} ") == needed
     assert kernel.count("v_mfma") == needed
     return kernel
 
@@ -71,6 +75,27 @@ def test_f16_with_an_fp8_cache(size, dim, formats):
     compile_cleanly("hip-mfma", size, dim, **formats)
 
 
+@pytest.mark.parametrize("cache", [None, E4M3FN, E4M3FNUZ], ids=str)
+@pytest.mark.parametrize(
+    ("arch", "native"), [("gfx90a", "none"), ("gfx942", E4M3FNUZ), ("gfx950", E4M3FN)], ids=str
+)
+def test_each_target_converts_only_its_own_fp8(arch, native, cache):
+    kernel = compile_cleanly("hip-mfma", 32, 128, cache, cache, arch=arch)
+    assert bool(kernel.count("v_cvt_pk_f32_fp8")) == (cache is native)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx950"])
+def test_the_fp8_rungs_do_not_compile_where_they_would_be_wrong(arch):
+    with pytest.raises(AssertionError, match="undeclared identifier 'pack_e4m3fnuz'"):
+        compile_cleanly("hip-vmfma-fp8", 16, 64, arch=arch)
+
+
+@every_rung
+@both_sizes
+def test_decode(rung, size):
+    compile_cleanly(rung, size, 128, queries=1)
+
+
 @every_rung
 @pytest.mark.parametrize("formats", OUT_AND_BIAS, ids=names)
 def test_outputs_and_biases_where_registers_are_scarcest(rung, formats):
@@ -86,9 +111,9 @@ def test_the_virtual_rung_crosses_lanes_only_as_f16_does(size, dim):
     assert f16 == virtual < native
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx90a", "gfx1100"])
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100"])
 def test_simt_on_amd(arch):
-    kernel = compile_hip(SIMT, arch)
+    kernel = compile_for(arch, SIMT)
     assert (kernel.warnings, kernel.spills) == ("", {})
     assert not kernel.count("v_mfma")
 

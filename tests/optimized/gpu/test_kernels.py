@@ -124,14 +124,19 @@ def test_outputs_round_as_on_the_host(dtype):
 @pytest.mark.parametrize(
     ("rung", "edit", "error", "message"),
     [
-        ("hip-vmfma-fp8", ("run + GROUPS", "run ^ 1"), AssertionError, "times its bound"),
+        (
+            "hip-vmfma-fp8",
+            ("run % GROUPS * 2", "(run ^ 1) % GROUPS * 2"),
+            AssertionError,
+            "times its bound",
+        ),
         ("hip-mfma-fp8", ("shuffle(sent, sender)", "sent"), AssertionError, "times its bound"),
         ("hip-mfma", ("__syncthreads();  // every", "//"), KernelFault, "missing barrier"),
         ("hip-mfma", ("__syncthreads();  // this", "//"), KernelFault, "missing barrier"),
         ("hip-mfma", ("row >= stop", "row > stop"), KernelFault, r"(?s)out of bounds.*mfma_tiles"),
         (
             "hip-mfma",
-            ("wave_row >= call.queries ||", "row >= call.queries ||"),
+            ("first_query >= call.queries ||", "query >= call.queries ||"),
             KernelFault,
             "diverg",
         ),

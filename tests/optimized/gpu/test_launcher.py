@@ -59,14 +59,14 @@ def test_device_arrays_stay_on_the_device(install):
         ("gfx942:sramecc+", F16, 5, "MFMA_F32_16x16x16_F16"),
         ("gfx942", E4M3FNUZ, 5, "MFMA_F32_16x16x32_F8E4M3FNUZ"),
         ("gfx942", BF16, 5, None),
-        ("gfx90a", F16, 5, None),
+        ("gfx90a", F16, 5, "MFMA_F32_16x16x16_F16"),
+        ("gfx950", E4M3FNUZ, 5, None),
+        ("gfx1100", F16, 5, None),
         (75, F16, 20, None),
         (80, E4M3FN, 20, None),
         (89, E4M3FN, 20, "MMA_F32_16x8x32_F8E4M3FN"),
         (90, E4M3FN, 5, "MMA_F32_16x8x32_F8E4M3FN"),
-        (90, E4M3FN, 20, "WGMMA_F32_64x128x32_F8E4M3FN"),
-        (90, F16, 20, "WGMMA_F32_64x128x16_F16"),
-        (90, F16, 5, "MMA_F32_16x8x16_F16"),
+        (90, F16, 20, "MMA_F32_16x8x16_F16"),
         (120, F16, 20, "MMA_F32_16x8x16_F16"),
     ],
 )
@@ -115,7 +115,7 @@ def test_a_named_rung_uploads_host_arrays_and_auto_does_not(install):
     al.assert_attention_close(al.attention(*arrays, bias=bias, rung="gpu-simt"), *arrays, bias=bias)
     assert cupy.launches
     assert (RUNGS["gpu-simt"].where(), RUNGS["hip-mfma"].where()) == ("a fake GPU", "emulator")
-    assert RUNGS["hip-mfma"].missing() == "it needs an AMD gfx942, and the GPU is a fake GPU"
+    assert RUNGS["hip-mfma"].missing().endswith("gfx942 or gfx950, and the GPU is a fake GPU")
     assert RUNGS["cuda-mma"].missing().startswith("it needs an NVIDIA sm_80 or later, and")
     assert RUNGS["cuda-wgmma"].missing().startswith("it needs an NVIDIA sm_90, and")
 
@@ -127,7 +127,7 @@ def test_float64_goes_through_the_host(install):
 
 
 def test_a_kernel_that_is_wrong_on_the_device_is_never_used(install):
-    install(FakeCupy("gfx942", edit=("run + GROUPS", "run ^ 1")))
+    install(FakeCupy("gfx942", edit=("run % GROUPS * 2", "(run ^ 1) % GROUPS * 2")))
     for _ in range(2):
         with pytest.raises(RuntimeError, match="hip-vmfma-fp8 is wrong on a fake GPU: out"):
             al.attention(*qkv(dim=64, dtype=E4M3FNUZ), rung="hip-vmfma-fp8")
@@ -249,6 +249,6 @@ def test_an_axis_of_one_may_have_any_stride(install):
     plain, odd = ([cupy.asarray(array) for array in arrays] for _ in range(2))
     for array in odd:
         array.strides = 3, -7, *array.strides[2:]
-    outs = [al.attention(*each).get() for each in (plain, odd)]
+    outs = [al.attention(*each, rung="cuda-wgmma").get() for each in (plain, odd)]
     np.testing.assert_array_equal(*outs)
     assert cupy.launches[-1] == cupy.launches[-2]  # so it took the fast path too

@@ -8,12 +8,15 @@ import pytest
 import attnladder as al
 from attnladder.optimized.gpu import plans
 from attnladder.optimized.gpu.emulated import emulate
-from attnladder.reference.core.formats import E4M3FNUZ, F16
+from attnladder.optimized.gpu.launch import EMULATED_GPU, Gpu
+from attnladder.reference.core.formats import E4M3FNUZ, F16, FP8
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
-from support.cases import MFMA_RUNGS, qkv
+from support.cases import MFMA_RUNGS, operand_dtype, qkv
 
-FEATURES = "causal window batch_past_len gqa v_heads kv_len mask bias scale descale lse".split()  # noqa: SIM905
+FEATURES = (
+    "causal window batch_past_len gqa v_heads kv_len mask bias scale descale sinks lse".split()
+)  # noqa: SIM905
 SMALL, LARGE = "MFMA_F32_16x16x32_F8E4M3FNUZ", "MFMA_F32_32x32x16_F8E4M3FNUZ"
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -48,6 +51,49 @@ def test_config_chooses_the_instruction(native):
     assert [rung for rung in MFMA_RUNGS if not RUNGS[rung].refusal(problem)] == ["hip-vmfma-fp8"]
     _, counts = emulate(problem, plans.plan("hip-vmfma-fp8", problem))
     assert list(counts.matrix_instructions) == [native]
+
+
+def test_a_long_decode_fills_the_device():
+    cache = np.broadcast_to(F16.type(0), (1, 8, 1 << 17, 128))
+    problem = Problem(np.zeros((1, 32, 1, 128), F16), cache, cache)
+    plan = plans.GPU_RUNGS["hip-mfma"].plan(problem, Gpu("MI300X", 304, 64 << 10, gfx="gfx942"))
+    assert (plan.pack, plan.grid) == (4, (8, 2 * 304 // 8))
+
+
+@pytest.mark.parametrize("rung", MFMA_RUNGS)
+def test_split_keys_with_packed_heads(rung):
+    arrays = qkv(6, 13, 700, 64, batch=2, kv_heads=1, dtype=operand_dtype(rung))
+    rng = np.random.default_rng(0)
+    options = {"causal": True, "past_len": "end", "kv_len": [700, 40], "sinks": rng.normal(3, 2, 6)}
+    options |= {"q_descale": rng.normal(size=(2, 6)), "mask": rng.random((6, 13, 700)) < 0.9}
+    problem = Problem(*arrays, **options)
+    plan = plans.GPU_RUNGS[rung].plan(problem, EMULATED_GPU._replace(multiprocessors=8))
+    assert (plan.pack, plan.grid) == (6, (4, 2))
+    result, _ = emulate(problem, plan)
+    al.assert_attention_close(result.out, *arrays, lse=result.lse, **options)
+
+
+@pytest.mark.parametrize("cache", FP8, ids=str)
+def test_every_fp8_code_is_widened_exactly(cache):
+    v = np.arange(256, dtype=np.uint8).view(cache).reshape(1, 4, 1, 64)
+    for values in v, np.roll(v, 1):  # each code in both halves of a pair
+        zeros = np.zeros_like(values)
+        out = al.attention(zeros.astype(F16), zeros, values, rung="hip-mfma")
+        np.testing.assert_array_equal(out, values.astype(F16))
+
+
+@pytest.mark.parametrize(
+    ("gfx", "able", "reason"),
+    [
+        ("gfx90a", ["hip-mfma"], "gfx90a has no FP8"),
+        ("gfx950", ["hip-mfma"], "the FP8 of gfx950 is e4m3fn"),
+        ("gfx1100", [], "an AMD gfx942"),
+    ],
+)
+def test_a_rung_says_what_a_target_lacks(gfx, able, reason):
+    needs = {rung: plans.GPU_RUNGS[rung].needs(Gpu("", 1, 0, gfx=gfx)) for rung in MFMA_RUNGS}
+    assert [rung for rung in needs if not needs[rung]] == able
+    assert reason in needs["hip-vmfma-fp8"]
 
 
 def test_tile_sizes_reach_online():

@@ -27,12 +27,13 @@ class HipKernel:
 
     @property
     def tile_step(self):
-        """An MFMA kernel's path through an unmasked tile: the basic blocks with an MFMA or LDS use.
+        """An MFMA kernel's path through an unmasked tile.
 
-        That leaves out the prefetch of the next tile, the masks, and all outside the loop.
+        It is the basic blocks that hold an MFMA, the search for the max, or a use of LDS. That
+        leaves out the prefetch of the next tile, the masks, and all outside the loop.
         """
         blocks = re.split(r"^(?:<L\d+>:|s_c?branch.*)$", "\n".join(self.instructions), flags=re.M)
-        kept = (block for block in blocks if re.search("v_mfma|ds_read|ds_write", block))
+        kept = (block for block in blocks if re.search("v_mfma|v_max3|ds_read|ds_write", block))
         return replace(self, instructions=[line for block in kept for line in block.splitlines()])
 
     @property
@@ -73,8 +74,22 @@ def compile_hip(source, arch="gfx942"):
         listing = _run(_tool("rocm/bin/llvm-objdump"), "-d", "--symbolize-operands", code)
         notes = _run(_tool("rocm/bin/llvm-readelf"), "--notes", code)
     instructions = re.findall(r"(?:^\t|^\w+ (?=<L))(.+?)\s*(?://.*)?$", listing, re.MULTILINE)
-    resources = re.findall(r"\.(\w+_count|\w+_fixed_size): +(\d+)", notes)
-    return HipKernel(log, instructions, {name: int(value) for name, value in resources})
+    return HipKernel(log, instructions, _resources(notes))
+
+
+@cache
+def compile_with_clang(source, arch):
+    """For a target that is newer than the hiprtc to be had. hip_prelude.h stands in for HIP."""
+    prelude = Path(__file__).with_name("hip_prelude.h")
+    options = "-x", "hip", f"--offload-arch={arch}", "--cuda-device-only", "-nogpulib", "-nogpuinc"
+    options += "-O3", "-S", "-o", "-", "-Werror", "-include", prelude
+    listing = _run(_tool("clang/bin/clang-22"), *options, *CUPY_ON_ROCM, "-", input=source)
+    return HipKernel("", re.findall(r"^\t([a-z].*)$", listing, re.MULTILINE), _resources(listing))
+
+
+def _resources(metadata):
+    found = re.findall(r"\.(\w+_count|\w+_fixed_size): +(\d+)", metadata)
+    return {name: int(value) for name, value in found}
 
 
 @cache

@@ -2,9 +2,7 @@
 //
 // Each warp owns some rows, whose P and output stay in its registers. K and V go round a ring of
 // STAGES tiles in shared memory, which cp.async fills while earlier tiles are being multiplied.
-//
-// Decode has too few rows to fill an instruction, and too few blocks to fill the GPU. So with
-// IS_DECODE the query heads that share K and V take turns in the rows, and blockIdx.y splits the keys.
+// With IS_DECODE, heads are packed and keys are split: see `find_decode_work`.
 #pragma once
 #include "../results.cuh"
 #include "mma_operands.cuh"
@@ -49,22 +47,11 @@ __device__ inline void stage_cache(char* tile, const Matrix& cache, int first_ro
   }
 }
 
-__device__ inline Work find_decode_work(const Call& call) {
-  const int rows = call.queries * call.pack, row_blocks = (rows + BLOCK_Q - 1) / BLOCK_Q;
-  Work work = work_at(call, blockIdx.x / row_blocks * call.pack, 0, call.queries);
-  work.first_row = blockIdx.x % row_blocks * BLOCK_Q;
-  const int tiles = (max(work.stop - work.start, 0) + BLOCK_KV - 1) / BLOCK_KV;
-  const int share = (tiles + call.splits - 1) / call.splits * BLOCK_KV;
-  work.start += blockIdx.y * share;
-  work.stop = min(work.stop, work.start + share);
-  return work;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attention(const __grid_constant__ Call call) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
 
-  const Work work = IS_DECODE ? find_decode_work(call) : find_work(call, BLOCK_Q);
+  const Work work = IS_DECODE ? find_decode_work(call, BLOCK_Q, BLOCK_KV) : find_work(call, BLOCK_Q);
   const int pack = IS_DECODE ? call.pack : 1, warp_row = threadIdx.x / LANES * 16 * WARP_TILES;
   if (threadIdx.x == 0) shared.work = work;
 

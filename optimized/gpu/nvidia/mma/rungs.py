@@ -1,14 +1,13 @@
-"""The records of `cuda-mma` and `cuda-mma-fp8`: their tiles, and how decode fills a GPU."""
+"""The records of `cuda-mma` and `cuda-mma-fp8`, and their tiles."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
-from attnladder.optimized.gpu import sources
+from attnladder.optimized.gpu.decode import DECODE_QUERIES, packed_and_split
 from attnladder.optimized.gpu.launch import Gpu, Kernel, Plan, Tiling, row_blocks
 from attnladder.optimized.gpu.nvidia import builds
-from attnladder.optimized.gpu.nvidia.builds import DECODE_QUERIES, MAX_DIM, Build
+from attnladder.optimized.gpu.nvidia.builds import Build
 from attnladder.optimized.gpu.rung import GpuRung
 from attnladder.reference.core.formats import BF16, E4M3FN, F16, FP8
 from attnladder.reference.core.rung import USUAL_OPTIONS
@@ -54,19 +53,9 @@ def plan_with(tiles: Tiles, problem: Problem, gpu: Gpu) -> Plan:
     build = Build.of(problem)
     kernel, instruction = _kernel(build, tiles), build.instruction(16, 8)
     tiling = Tiling(instruction, instruction, tiles.block_q, tiles.block_kv)
-    if not tiles.is_decode:
-        return Plan(kernel, (row_blocks(problem, tiles.block_q), 1), tiling, repr(tiles))
-
-    groups = (problem.heads // (cache.shape[1] or 1) for cache in (problem.k, problem.v))
-    pack = math.gcd(*groups) or 1
-    blocks = problem.batch * problem.heads // pack * -(-problem.queries * pack // tiles.block_q)
-    # As many splits as can run at once, so long as each has a few tiles to pay for its start.
-    rows = range(problem.queries)
-    longest = max((len(band.keys_for(rows)) for band in set(problem.bands)), default=0)
-    room = tiles.min_blocks * gpu.multiprocessors // (blocks or 1)
-    splits = max(1, min(room, longest // (4 * tiles.block_kv)))
-    merge = Kernel(sources.text("nvidia/mma/merge.cu"), threads=MAX_DIM, name="merge")
-    return Plan(kernel, (blocks, splits), tiling, repr(tiles), pack=pack, merge=merge)
+    plan = Plan(kernel, (row_blocks(problem, tiles.block_q), 1), tiling, repr(tiles))
+    resident_blocks = tiles.min_blocks * gpu.multiprocessors
+    return packed_and_split(plan, problem, resident_blocks) if tiles.is_decode else plan
 
 
 def _plans(problem: Problem, gpu: Gpu) -> Iterator[Plan]:

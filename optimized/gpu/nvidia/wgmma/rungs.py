@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from attnladder.optimized.gpu.launch import Gpu, Kernel, Plan, Tiling, row_blocks
 from attnladder.optimized.gpu.nvidia import builds
-from attnladder.optimized.gpu.nvidia.builds import DECODE_QUERIES, Build
+from attnladder.optimized.gpu.nvidia.builds import Build
 from attnladder.optimized.gpu.rung import GpuRung
 from attnladder.reference.core.formats import BF16, E4M3FN, F16
 from attnladder.reference.core.rung import USUAL_OPTIONS
@@ -97,18 +97,13 @@ def _needs(gpu: Gpu) -> str | None:
     return None if gpu.compiler >= _LEAST_COMPILER else "NVRTC 12.9 or later"
 
 
-def _suits(problem: Problem) -> bool:
-    """Decode fills few of its rows, and TMA follows neither pages nor rows that are misaligned."""
-    has_whole_chunks = not any(x.shape[3] * x.itemsize % 16 for x in (problem.k, problem.v))
-    return problem.queries > DECODE_QUERIES and problem.page_table is None and has_whole_chunks
-
-
 _wgmma_rung = partial(
     GpuRung,
     options=USUAL_OPTIONS,
     precision=builds.precision,
     needs=_needs,
-    suits=_suits,
+    # A mistake with its barriers would hang a device, which no check of a result can catch.
+    is_automatic=False,
     plans=_plans,
 )
 

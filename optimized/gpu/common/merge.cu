@@ -1,6 +1,6 @@
 // Joins the states that the blocks of a split row have left. It is the online softmax once more,
 // with a whole split for a key. A block takes one row, and a thread one dim.
-#include "../../common/call.cuh"
+#include "call.cuh"
 
 extern "C" __global__ void merge(const Call call) {
   const int row = blockIdx.x, matrix = row / call.queries, dim = threadIdx.x;
