@@ -9,7 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from attnladder.bench import cases, machine, measure, peers, timing
+from attnladder.bench import cases, machine, measure, peers, report, timing
 from attnladder.bench.command import bench
 from attnladder.optimized.cpu.isa import INSTRUCTION_SETS
 from attnladder.reference.problem import Problem
@@ -91,6 +91,15 @@ def test_bad_input_is_named(arguments, message):
     error = run(*arguments).exception
     assert isinstance(error, ValueError)
     assert message in str(error)
+
+
+def test_the_gpu_table_has_the_whole_call_beside_the_kernel(capsys):
+    timed = {"kernel us": 12.5, "whole call us": 40.25}
+    contenders = {"cuda-mma": timed, "copy": {"GB/s": 3}, "cudnn": {"wrong": "out is NaN"}}
+    report.print_gpu_tables({"gpu": "a", "torch": "b", "cudnn": 1, "cases": {"decode": contenders}})
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "cuda-mma 12.50 40.25" in lines
+    assert "WRONG, so not timed: cudnn: out is NaN" in lines
 
 
 def test_cases_are_chosen_by_name_family_or_suite():

@@ -43,8 +43,15 @@ def bench(
         typer.Option(help="Also time every rung and tile size, and draw figures in this folder."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Time the CUDA rungs instead, on cases of their own.")
+    ] = False,
 ) -> None:
     """Time the rung cpu beside PyTorch, ONNX Runtime and NumPy, after validating each."""
+    if gpu:
+        if case or threads or plots:
+            raise ArgumentError("--case, --threads and --plots are for the CPU, and not for --gpu")
+        return _bench_gpu(rounds, as_json)
     chosen = cases.select(case or ["main"])
     machine = _machine(threads, isa)
     steps = [("cases", each.name, partial(_run, each, machine, rounds)) for each in chosen]
@@ -68,6 +75,24 @@ def bench(
         raise typer.Exit(1)
     if plots is not None:
         report.draw(results, hardware, plots)
+
+
+def _bench_gpu(rounds: int, as_json: bool) -> None:
+    from attnladder.optimized.gpu.plans import GPU_RUNGS
+
+    if reason := GPU_RUNGS["cuda-mma"].why_not_on_device():
+        raise ArgumentError(f"--gpu cannot time cuda-mma here: {reason}")
+    if find_spec("torch") is None:
+        raise ArgumentError("--gpu needs PyTorch for CUDA: pip install 'attnladder[bench]'")
+    from attnladder.bench import gpu
+
+    results = gpu.measure(GPU_RUNGS, rounds=rounds)
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        report.print_gpu_tables(results)
+    if gpu.any_is_wrong(results):
+        raise typer.Exit(1)
 
 
 def _machine(threads: int | None, isa: str) -> Machine:

@@ -73,7 +73,7 @@ PREFILL = {
 DECODE = {"decode": Case(8, 32, 8, 1, 32768, 128), "short decode": Case(1, 32, 8, 1, 2048, 128)}
 
 
-def prefill(case: Case, rungs: Sequence[str], *, sweep: bool = False) -> dict[str, Any]:
+def prefill(case: Case, rungs: Sequence[str], rounds: int, *, sweep: bool) -> dict[str, Any]:
     wide = case.arrays()
     narrow = [array.to(FP8) for array in wide]
     contenders = _peers(wide, case.causal)
@@ -84,7 +84,7 @@ def prefill(case: Case, rungs: Sequence[str], *, sweep: bool = False) -> dict[st
         elif rung != "gpu-simt" or case is PREFILL["4096"]:  # it is too slow for more
             contenders[rung] = partial(al.attention, *arrays, causal=case.causal, rung=rung), arrays
     calls, wrong = _validated(contenders, case)
-    seconds = alternate(calls)
+    seconds = alternate(calls, rounds)
     results = {}
     for name, own in seconds.items():
         results[name] = {"TFLOP/s": case.flops / statistics.median(own) / 1e12}
@@ -93,7 +93,7 @@ def prefill(case: Case, rungs: Sequence[str], *, sweep: bool = False) -> dict[st
     return results | wrong
 
 
-def decode(case: Case) -> dict[str, Any]:
+def decode(case: Case, rounds: int) -> dict[str, Any]:
     q, k, v = wide = case.arrays()
     narrow = [q, k.to(FP8), v.to(FP8)]
     contenders = _peers(wide, False)
@@ -102,7 +102,7 @@ def decode(case: Case) -> dict[str, Any]:
     contenders["cuda-mma, pages of 16"] = _paged(case, wide, 16), wide
     calls, wrong = _validated(contenders, case)
     source, target = torch.randn(2, COPY_BYTES // 4, device="cuda")
-    seconds = alternate(calls | {"copy": partial(target.copy_, source)})
+    seconds = alternate(calls | {"copy": partial(target.copy_, source)}, rounds)
 
     results = {"copy": {"GB/s": 2 * COPY_BYTES / statistics.median(seconds["copy"]) / 1e9}}
     for name, call in calls.items():
@@ -167,7 +167,7 @@ def _validated(contenders: Contenders, case: Case) -> tuple[dict[str, Call], dic
     return right, wrong
 
 
-def alternate(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, list[float]]:
+def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
     """Each contender's seconds on the device per call, in each round."""
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     ballast = torch.empty(COPY_BYTES, dtype=torch.uint8, device="cuda")
@@ -205,15 +205,15 @@ def _times(call: Call, kernel_seconds: Sequence[float]) -> dict[str, float]:
     return {name: 1e6 * statistics.median(seconds) for name, seconds in times.items()}
 
 
-def measure(rungs: Iterable[str], *, sweep: bool = False) -> dict[str, Any]:
+def measure(rungs: Iterable[str], *, rounds: int = ROUNDS, sweep: bool = False) -> dict[str, Any]:
     """Every case, on those of the rungs that this GPU can run."""
     torch.manual_seed(0)
     able = [rung for rung in rungs if not GPU_RUNGS[rung].why_not_on_device()]
     if sweep:
         able = [rung for rung in able if rung != "gpu-simt"]  # it has one plan
-    cases = {name: prefill(case, able, sweep=sweep) for name, case in PREFILL.items()}
+    cases = {name: prefill(case, able, rounds, sweep=sweep) for name, case in PREFILL.items()}
     if "cuda-mma" in able and not sweep:
-        cases |= {name: decode(case) for name, case in DECODE.items()}
+        cases |= {name: decode(case, rounds) for name, case in DECODE.items()}
     versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
     return {"gpu": device.current().name, **versions, "cases": cases}
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -31,6 +32,23 @@ def print_tables(results: Results, hardware: str) -> None:
     for each in (each for group in results.values() for each in group):
         for name, fault in each.wrong.items():
             console.print(f"WRONG, so not timed: {name} on {each.case}: {fault}", style="red")
+
+
+def print_gpu_tables(results: dict[str, Any]) -> None:
+    """What `gpu.measure` returns, as a table for each case."""
+    console = Console(highlight=False, markup=False)
+    console.print(f"{results['gpu']}, PyTorch {results['torch']}, cuDNN {results['cudnn']}")
+    for case, contenders in results["cases"].items():
+        timed = {name: figures for name, figures in contenders.items() if "wrong" not in figures}
+        columns = list(dict.fromkeys(column for figures in timed.values() for column in figures))
+        table = Table(case, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for column in columns:
+            table.add_column(column, justify="right")
+        for name, figures in timed.items():
+            table.add_row(name, *(f"{figures[x]:.2f}" if x in figures else "" for x in columns))
+        console.print(table)
+        for name in [name for name in contenders if name not in timed]:
+            console.print(f"WRONG, so not timed: {name}: {contenders[name]['wrong']}", style="red")
 
 
 def _table(measurements: list[Measurement]) -> Table:

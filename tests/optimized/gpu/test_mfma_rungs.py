@@ -14,9 +14,8 @@ from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS
 from support.cases import MFMA_RUNGS, operand_dtype, qkv
 
-FEATURES = (
-    "causal window batch_past_len gqa v_heads kv_len mask bias scale descale sinks lse".split()
-)  # noqa: SIM905
+FEATURES = ["causal", "window", "batch_past_len", "gqa", "v_heads", "kv_len", "mask", "bias"]
+FEATURES += ["scale", "descale", "sinks", "lse"]
 SMALL, LARGE = "MFMA_F32_16x16x32_F8E4M3FNUZ", "MFMA_F32_32x32x16_F8E4M3FNUZ"
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
