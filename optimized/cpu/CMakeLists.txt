@@ -5,35 +5,37 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # `cimport` finds a .pxd by its installed name, so lay them out as the package will be.
 set(package attnladder/optimized/cpu)
-file(GLOB declarations RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.pxd)
+file(GLOB_RECURSE declarations RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.pxd)
 foreach(name ${declarations})
   configure_file(${name} ${package}/${name} COPYONLY)
 endforeach()
-foreach(folder attnladder attnladder/optimized ${package})
+foreach(folder attnladder attnladder/optimized ${package} ${package}/tasks)
   file(TOUCH ${CMAKE_CURRENT_BINARY_DIR}/${folder}/__init__.py)
 endforeach()
 
-function(add_cython_module name)
-  configure_file(${name}.pyx ${package}/${name}.pyx COPYONLY)
+function(add_cython_module path)
+  get_filename_component(name ${path} NAME)
+  get_filename_component(folder ${package}/${path} DIRECTORY)
+  configure_file(${path}.pyx ${package}/${path}.pyx COPYONLY)
   add_custom_command(
     OUTPUT ${name}.cpp
     COMMAND ${Python_EXECUTABLE} -m cython --cplus -3
             -X boundscheck=False,wraparound=False,initializedcheck=False,cdivision=True
-            ${package}/${name}.pyx -o ${name}.cpp
-    DEPENDS ${name}.pyx ${declarations}
+            ${package}/${path}.pyx -o ${name}.cpp
+    DEPENDS ${path}.pyx ${declarations}
     VERBATIM)
   python_add_library(${name} MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-  install(TARGETS ${name} DESTINATION ${package})
+  install(TARGETS ${name} DESTINATION ${folder})
 endfunction()
 
 add_cython_module(call)
 add_cython_module(scalar)
 add_cython_module(tiled)
 add_cython_module(isa)
-add_cython_module(pool)
-add_cython_module(plan)
-add_cython_module(workspace)
+add_cython_module(tasks/pool)
+add_cython_module(tasks/plan)
+add_cython_module(tasks/workspace)
 add_cython_module(simd)
 
 add_subdirectory(kernels)

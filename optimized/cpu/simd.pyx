@@ -2,7 +2,7 @@
 
 It adds three things to `cython-tiled`. Each step on a tile is a microkernel from kernels/, which
 keeps its sums in vector registers and takes a panel of rows at once. Heads that share K and V share
-each tile too. And the work is cut into tasks (plan.pyx) for a pool of threads (pool.pyx).
+each tile too. And the work is cut into tasks for a pool of threads, which is the job of tasks/.
 
 A panel is the queries that one microkernel call takes, and a task is some panels against some keys.
 Start at `attend`, which is the loop over tiles, and `fold_tile`, which is one step of it.
@@ -16,9 +16,9 @@ from attnladder.optimized.cpu.call cimport (
     F32, Band, Span, Tensor, address, keys_for, overlap, query_row
 )
 from attnladder.optimized.cpu.isa cimport MAX_BLOCK_KV, MAX_WIDTH, PREFETCH_KEYS, Panel, Tile
-from attnladder.optimized.cpu.plan cimport Task
-from attnladder.optimized.cpu.pool cimport Seat, keep_going, run_in_parallel, run_on_team
-from attnladder.optimized.cpu.workspace cimport Job, Scratch, round_up
+from attnladder.optimized.cpu.tasks.plan cimport Task
+from attnladder.optimized.cpu.tasks.pool cimport Seat, keep_going, run_in_parallel, run_on_team
+from attnladder.optimized.cpu.tasks.workspace cimport Job, Scratch, round_up
 
 from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
 
@@ -118,7 +118,7 @@ cdef struct Row:
 
 
 cdef inline Row locate(Job job, const Task* task, Py_ssize_t row) noexcept nogil:
-    """The head and the query of a group's row. plan.pyx has the picture."""
+    """The head and the query of a group's row. tasks/plan.pyx has the picture."""
     return Row(task.first_head + row % job.group, row // job.group)
 
 

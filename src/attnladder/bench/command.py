@@ -17,7 +17,7 @@ from attnladder.bench.cases import Case
 from attnladder.bench.machine import Machine, processor_name
 from attnladder.bench.measure import Measurement
 from attnladder.optimized.cpu.isa import INSTRUCTION_SETS
-from attnladder.optimized.cpu.pool import thread_limit
+from attnladder.optimized.cpu.tasks.pool import thread_limit
 from attnladder.reference.core.errors import ArgumentError
 
 TILE_SIZES = [8, 16, 32, 64, 128, 256]

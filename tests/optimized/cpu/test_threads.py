@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.optimized.cpu.pool import thread_limit
+from attnladder.optimized.cpu.tasks.pool import thread_limit
 from support import peer
 from support.cases import assert_rung_is_right, qkv
 from support.processes import needs_linux, run_python

@@ -14,7 +14,7 @@ tasks, the keys are cut into parts too, which are called splits.
 
 from attnladder.optimized.cpu.call cimport Band, keys_for, overlap
 from attnladder.optimized.cpu.isa cimport DECODE_WIDTH, MAX_BLOCK_KV, kernels_for
-from attnladder.optimized.cpu.pool cimport thread_limit
+from attnladder.optimized.cpu.tasks.pool cimport thread_limit
 
 from attnladder.reference.core import formats
 from attnladder.reference.core.errors import ArgumentError

@@ -1,5 +1,5 @@
 from attnladder.optimized.cpu.isa cimport Panel
-from attnladder.optimized.cpu.plan cimport Plan
+from attnladder.optimized.cpu.tasks.plan cimport Plan
 
 
 cdef struct Scratch:  # one thread's

@@ -17,7 +17,7 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport usleep
 
 
-cdef extern from "system.h" nogil:
+cdef extern from "tasks/system.h" nogil:
     ctypedef struct pthread_t:
         pass
     ctypedef struct pthread_mutex_t:
