@@ -6,6 +6,7 @@ import attnladder as al
 from attnladder.adapters import huggingface
 from support import peer
 from support.cases import qkv
+from support.tiny_models import batches, results, tiny_model
 
 torch, transformers = peer("torch"), peer("transformers")
 SIZES = {
@@ -80,6 +81,74 @@ def test_training_is_refused():
     model.set_attn_implementation(huggingface.register())
     with pytest.raises(ValueError, match="computes no gradients"):
         model(torch.tensor([[1, 2]]))
+
+
+@pytest.mark.filterwarnings("ignore:.*computes attention itself")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BloomForCausalLM",  # adds the mask in code of its own
+        "MPNetModel",
+        "SplinterModel",  # an encoder that does not say it is one
+        "DeepseekV4ForCausalLM",  # lengthens the mask
+        "Inkling2ForCausalLM",  # has a sink for each query
+        "ErgoForCausalLM",  # mixes padding into real tokens
+    ],
+)
+def test_models_that_treat_the_mask_in_their_own_way(name):
+    theirs, ours = (
+        tiny_model(getattr(transformers, name), backend)
+        for backend in ("eager", huggingface.register())
+    )
+    for inputs in batches(ours).values():
+        torch.testing.assert_close(
+            results(ours, inputs), results(theirs, inputs), rtol=1e-4, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("padding", [0, 7])
+def test_the_dense_mask_is_not_built_for_a_model_that_only_passes_it_on(padding, monkeypatch):
+    monkeypatch.setattr("attnladder.adapters.huggingface_mask.DeferredMask.build", None)
+    tokens = torch.randint(1, 97, (2, 12))
+    tokens[1, :padding] = 0
+    assert generate(tiny("llama"), huggingface.register(), tokens).sequences.shape == (2, 22)
+
+
+def test_a_model_that_never_calls_us_says_so():
+    with pytest.warns(UserWarning, match="computes attention itself"):
+        tiny_model(transformers.BloomModel, huggingface.register())
+
+
+@pytest.mark.filterwarnings("ignore:.*computes attention itself")
+def test_a_model_with_its_own_table_is_refused():
+    with pytest.raises(ValueError, match="its own table, GPT_NEO_ATTENTION_CLASSES"):
+        tiny_model(transformers.GPTNeoModel, huggingface.register())
+
+
+def test_a_model_that_reads_the_mask_as_booleans_is_refused():
+    model = tiny_model(transformers.NemotronAsrStreamingEncoder, huggingface.register())
+    with pytest.raises(ValueError, match="reads its mask as booleans"):
+        model(**batches(model)["unpadded"])
+
+
+def test_indices_in_place_of_a_mask_are_refused():
+    sparse = {"layer_types": ["minimax_m3_sparse"] * 2, "index_block_size": 2}
+    model = tiny_model(transformers.MiniMaxM3VLTextModel, huggingface.register(), **sparse)
+    with pytest.raises(ValueError, match="each query's keys as block_indices"):
+        model(**batches(model)["unpadded"])
+
+
+def test_a_keyword_that_eager_would_act_on_is_refused(monkeypatch):
+    model = tiny_model(transformers.LlamaModel, huggingface.register())
+    inputs = batches(model)["unpadded"]
+    model(**inputs, temperature=2.0)  # Llama's own eager attention ignores it too
+    monkeypatch.setattr(
+        "transformers.models.llama.modeling_llama.eager_attention_forward",
+        lambda module, query, key, value, attention_mask, temperature: None,
+    )
+    monkeypatch.setattr(huggingface, "_eager_keywords", huggingface._eager_keywords.__wrapped__)
+    with pytest.raises(ValueError, match="LlamaAttention passes temperature"):
+        model(**inputs, temperature=2.0)
 
 
 @pytest.mark.slow
