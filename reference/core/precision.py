@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from attnladder.reference.core import arguments
@@ -58,12 +58,13 @@ class Precision:
         for stage in _STAGES:
             if (spelling := getattr(self, stage)) is not None:
                 object.__setattr__(self, stage, float_dtype(spelling, f"precision.{stage}"))
-        if self.probs_scale is not None and not 0 < self.probs_scale < math.inf:
-            raise ArgumentError(f"precision.probs_scale is {self.probs_scale}; it must be positive")
+        scale = self.probs_scale
+        if scale is not None and arguments.finite_number("precision.probs_scale", scale) <= 0:
+            raise ArgumentError(f"precision.probs_scale is {scale}; it must be positive")
         bits = self.product_bits
         if bits is not None and arguments.integer("precision.product_bits", bits) < 1:
             raise ArgumentError("precision.product_bits must be at least 1")
-        if self.logit_roundings < 1:
+        if arguments.integer("precision.logit_roundings", self.logit_roundings) < 1:
             raise ArgumentError("precision.logit_roundings must be at least 1")
 
     def resolve(self, problem: Problem) -> "Precision":
@@ -128,6 +129,12 @@ def as_precision(declared: Any, q_dtype: DType, v_dtype: DType) -> Precision:
     if isinstance(declared, Precision):
         return declared
     if isinstance(declared, Mapping):
+        known = [field.name for field in fields(Precision)]
+        for name in declared:
+            if name not in known:
+                raise ArgumentTypeError(
+                    f"precision has no {name!r}; choose from {', '.join(known)}"
+                )
         return Precision(**declared)
     if not isinstance(declared, str):
         raise ArgumentTypeError(

@@ -17,6 +17,8 @@ from attnladder.reference.problem import Problem
 
 EXP_ROUNDOFFS = 8  # a fast exp is good to 4 units in the last place
 TANH_ROUNDOFFS = 4  # a tanh built from exp is good to this beside 1, however small its result
+NEARLY_EQUAL = 2.0**-12  # as a share of their size
+LEAST_CROWD = 64  # terms
 LARGEST_EXPONENT = 100.0  # weights are capped at exp of this, so that their products stay finite
 
 
@@ -67,12 +69,25 @@ def _sum_roundoffs(equal_pairs: int | Array) -> Array:
 def _repeats(values: Array) -> Array:
     """(rows, 1): the ordered pairs of two equal values in each row. Zeros add no error."""
     ordered = np.sort(values.astype(F32), axis=1)
+    pairs = _crowd(ordered) ** 2
     same = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != 0)
     if not same.any():
-        return np.zeros((len(values), 1))
+        return pairs
     place = np.arange(1, ordered.shape[1])
     start_of_group = np.maximum.accumulate(np.where(same, 0, place), axis=1)
-    return np.asarray(2 * (place - start_of_group).sum(1, keepdims=True))
+    return np.asarray(np.maximum(pairs, 2 * (place - start_of_group).sum(1, keepdims=True)))
+
+
+def _crowd(ordered: Array) -> Array:
+    """(rows, 1): how many values of each sorted row are nearly equal to an eighth of the row.
+
+    Beside a long sum, their differences are below its last digit, so they round alike too. Smaller
+    groups are left out, because any long row has those by chance, and their errors cancel.
+    """
+    span = max(ordered.shape[1] // 8, LEAST_CROWD)
+    low, high = ordered[:, :-span], ordered[:, span:]
+    starts = (high - low < NEARLY_EQUAL * np.abs(low)).sum(1, keepdims=True)
+    return np.where(starts > 0, starts + span, 0)
 
 
 def _summing_errors(precision: Precision, block: Block, count: Array) -> tuple[Array, Array]:

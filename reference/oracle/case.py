@@ -2,22 +2,41 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.files import load_arrays, save_arrays
-from attnladder.reference.core.formats import FORMATS, Array, float_dtype, short_name
+from attnladder.reference.core.formats import F32, FORMATS, Array, float_dtype, short_name
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.bound import Expected, expect
 from attnladder.reference.oracle.contract import FEATURES
-from attnladder.reference.oracle.strides import LAYOUTS
+from attnladder.reference.oracle.strides import LAYOUTS, Strides, layouts_of
 from attnladder.reference.problem import Problem
 
-FILE_VERSION = 1
+FILE_VERSION = 2  # version 1 had one layout for Q, K and V alike
+HEAVY = 200_000  # a probe that costs more runs after the others
+
+# What the axes of each array count: b batches, m queries, n keys, and h, K and V the heads of
+# Q, K and V. With a page table, K and V are pools of pages, and p counts the table's columns.
+_AXES = {
+    "q": "bhm",
+    "k": "bKn",
+    "v": "bVn",
+    "mask": "bhmn",
+    "bias": "bhmn",
+    "sinks": "h",
+    "kv_len": "b",
+    "past_len": "b",
+    "page_table": "bp",
+    "q_descale": "bh",
+    "k_descale": "bK",
+    "v_descale": "bV",
+}
 
 # Where sound libraries differ from `attention`. Each is a note, or in strict mode a failure.
 CONVENTIONS = {
@@ -33,6 +52,31 @@ CONVENTIONS = {
 }
 
 
+class Shape(NamedTuple):
+    """The sizes of a call."""
+
+    batch: int
+    heads: int
+    k_heads: int
+    v_heads: int
+    queries: int
+    keys: int
+    dim: int
+    v_dim: int
+    page_size: int = 1
+    pages: int = 0  # in the pool; 0 without a page table
+
+    @property
+    def cost(self) -> int:
+        """About how many scores could be computed in the time that judging the call takes."""
+        per_head = (self.queries + self.dim // 8) * (self.keys + self.dim)
+        return self.batch * self.heads * per_head + self.pages * self.page_size * self.dim // 8
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.cost > HEAVY
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
     """The call `kernel(q, k, v, **options)`."""
@@ -43,11 +87,12 @@ class Case:
     v: Array
     options: dict[str, Any]
     precision: Precision = field(default_factory=Precision)
-    strides: str = "contiguous"  # one of `LAYOUTS`
+    strides: Strides = "contiguous"
     convention: str | None = None  # the entry of `CONVENTIONS` that a failure here amounts to
     statistical: bool = False  # the output is the weights, and their errors must average out
     judges_empty_rows: bool = True
     earlier: "Case | None" = None  # called first, in the same buffers
+    period: int | None = None  # the batches repeat after so many, which makes the answer cheap
 
     @cached_property
     def problem(self) -> Problem:
@@ -56,7 +101,11 @@ class Case:
 
     @cached_property
     def expected(self) -> Expected:
-        return expect(self.problem, self.precision)
+        if self.period is None:
+            return expect(self.problem, self.precision)
+        once = self.select(batches=range(self.period)).expected
+        repeated = np.arange(self.problem.batch) % self.period
+        return Expected(*(array[repeated] for array in once))
 
     @cached_property
     def visible(self) -> Array:
@@ -74,11 +123,29 @@ class Case:
     def empty_rows(self) -> Array:
         return np.asarray(~self.visible.any(3))
 
+    @cached_property
+    def shape(self) -> Shape:
+        batch, heads, queries, dim = self.q.shape
+        keys, v_dim = self.problem.keys, self.v.shape[3]
+        shape = Shape(batch, heads, self.k.shape[1], self.v.shape[1], queries, keys, dim, v_dim)
+        if "page_table" in self.options:
+            return shape._replace(page_size=self.k.shape[2], pages=len(self.k))
+        return shape
+
     @property
     def cost(self) -> int:
-        """About how many elements it takes to compute."""
-        problem = self.problem
-        return problem.batch * problem.heads * (problem.queries + 8) * (problem.keys + problem.dim)
+        return self.shape.cost
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """Q, K, V and the options that are arrays."""
+        values = {"q": self.q, "k": self.k, "v": self.v, **self.options}
+        return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+    @property
+    def layouts(self) -> dict[str, str]:
+        """The layout of each array that is not simply contiguous."""
+        return {name: how for name, how in layouts_of(self.strides).items() if name in self.arrays}
 
     @property
     def features(self) -> set[str]:
@@ -90,9 +157,48 @@ class Case:
         used["batch_past_len"] = np.ndim(self.options.get("past_len", 0)) > 0
         return {name for name in used if used[name]}
 
+    def select(
+        self,
+        *,
+        batches: Sequence[int] | None = None,
+        heads: tuple[Sequence[int], ...] | None = None,
+        queries: range | None = None,
+        keys: range | None = None,
+    ) -> "Case":
+        """A part of this call, in which each query sees what it saw of the keys that are left.
+
+        `heads` lists those of Q, of K and of V. An index past either end of an axis wraps around,
+        so the "part" may be longer than the whole. With pages, `keys` must be whole pages.
+        """
+        shape, axes = self.shape, dict(_AXES)
+        kept: dict[str, Any] = {"b": batches, "m": queries, "n": keys}
+        kept.update(zip("hKV", heads or (), strict=False))
+        lengths = dict(zip("bhKVmn", shape, strict=False), p=shape.keys // shape.page_size)
+        if shape.pages:
+            axes.update(k="-K", v="-V")  # the pools keep all of their pages
+            kept["p"] = keys and range(keys.start // shape.page_size, keys.stop // shape.page_size)
+
+        values = dict(self.options)
+        for name, array in self.arrays.items():
+            for axis, letter in enumerate(axes[name][: array.ndim]):
+                # An axis that is shorter than the call's is broadcast, and stays as it is.
+                if kept.get(letter) is not None and array.shape[axis] == lengths[letter]:
+                    array = array.take(kept[letter], axis, mode="wrap")
+            values[name] = array
+        if "past_len" in values:
+            moved = (queries.start if queries else 0) - (keys.start if keys else 0)
+            values["past_len"] = values["past_len"] + moved
+        if keys and "kv_len" in values:
+            values["kv_len"] = values["kv_len"].clip(keys.start, keys.stop) - keys.start
+        q, k, v = (values.pop(name) for name in "qkv")
+        return replace(self, q=q, k=k, v=v, options=values, period=None)
+
     def overflows(self, precision: Precision) -> bool:
         """Whether a stage of this precision is too narrow to hold the case's numbers."""
         precision = precision.resolve(self.problem)
+        stages = precision.logits, precision.accumulator
+        if all(FORMATS[stage].largest > FORMATS[F32].largest / 2 for stage in stages):
+            return False
         q, k, v = (np.nan_to_num(np.abs(x.astype(np.float32))) for x in (self.q, self.k, self.v))
         product = float(q.max((0, 1, 2)).astype(float) @ k.max((0, 1, 2)))
         pages = self.problem.keys // self.v.shape[2]
@@ -105,7 +211,7 @@ class Case:
     def __repr__(self) -> str:
         parts = [_brief(name, getattr(self, name)) for name in "qkv"]
         parts += [_brief(name, value) for name, value in self.options.items()]
-        strides = "" if self.strides == "contiguous" else f", laid out {self.strides}"
+        strides = "".join(f", {name} laid out {how}" for name, how in self.layouts.items())
         return f"kernel({', '.join(parts)}){strides}{', as a second call' if self.earlier else ''}"
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -115,13 +221,12 @@ class Case:
         save_arrays(path, {**arrays, "case": np.frombuffer(json.dumps(record).encode(), np.uint8)})
 
     def _record(self, arrays: dict[str, Array], prefix: str) -> dict[str, Any]:
-        values = {"q": self.q, "k": self.k, "v": self.v, **self.options}
-        stored = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        stored = self.arrays
         arrays.update({prefix + name: array for name, array in stored.items()})
         return {
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
             "dtypes": {name: short_name(array.dtype) for name, array in stored.items()},
-            "options": {name: value for name, value in values.items() if name not in stored},
+            "options": {name: value for name, value in self.options.items() if name not in stored},
             "precision": {
                 name: short_name(value) if isinstance(value, np.dtype) else value
                 for name, value in asdict(self.precision).items()
@@ -135,12 +240,14 @@ class Case:
         arrays = load_arrays(path)
         try:
             record = json.loads(arrays["case"].tobytes())
-            if record["version"] != FILE_VERSION:
-                raise ArgumentError(f"it has version {record['version']}, not {FILE_VERSION}")
+            if record["version"] not in range(1, FILE_VERSION + 1):
+                raise ArgumentError(
+                    f"it has version {record['version']}, and the newest known is {FILE_VERSION}"
+                )
             return cls._from_record(record, arrays, "")
         except KeyError as error:
             raise ArgumentError(f"{path} is not a saved case: it lacks {error}") from None
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError) as error:  # JSON of any shape gets here
             raise ArgumentError(f"{path} cannot be read as a saved case: {error}") from None
 
     @classmethod
@@ -158,7 +265,8 @@ class Case:
             precision=Precision(**record["precision"]),
             earlier=record["earlier"] and cls._from_record(record["earlier"], arrays, "earlier_"),
         )
-        if case.strides not in LAYOUTS or case.convention not in (None, *CONVENTIONS):
+        known_layouts = LAYOUTS.keys() >= set(layouts_of(case.strides).values())
+        if not known_layouts or case.convention not in (None, *CONVENTIONS):
             raise ArgumentError("its strides or its convention is unknown")
         case.precision.resolve(case.problem)  # checks every argument
         return case

@@ -2,29 +2,19 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from attnladder.reference.core import arguments
+from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import DType, float_dtype
+from attnladder.reference.core.options import OPTION_FEATURES
 from attnladder.reference.core.precision import Precision, as_precision
 
-# The keywords that each feature adds to a call. Some features show only in shapes.
+# The keywords that each feature adds to a call. Four features show only in the shapes of arrays.
 FEATURES: dict[str, tuple[str, ...]] = {
-    "causal": ("causal",),
-    "window": ("window",),
-    "batch_past_len": (),
-    "gqa": (),
-    "v_heads": (),
-    "v_dim": (),
-    "paged": ("page_table",),
-    "kv_len": ("kv_len",),
-    "mask": ("mask",),
-    "bias": ("bias",),
-    "softcap": ("softcap",),
-    "sinks": ("sinks",),
-    "scale": ("scale",),
-    "descale": ("q_descale", "k_descale", "v_descale"),
+    **OPTION_FEATURES,
+    **dict.fromkeys(("batch_past_len", "gqa", "v_heads", "v_dim"), ()),
     "lse": ("return_lse",),
 }
 _CHOICES = {"alignment": ("any", "start", "end"), "strides": ("any", "rows", "contiguous")}
@@ -34,8 +24,8 @@ _CHOICES = {"alignment": ("any", "start", "end"), "strides": ("any", "rows", "co
 class Limits:
     """The calls that a kernel takes. Every probe is fitted to them."""
 
-    head_sizes: tuple[int, ...] | None = None
-    """The values of D and Dv. Default: any."""
+    head_sizes: tuple[int | tuple[int, int], ...] | None = None
+    """The values of D and Dv. An entry `(D, Dv)` allows just that pair. Default: any."""
     page_sizes: tuple[int, ...] | None = None
     """The keys in a page. Default: any."""
     page_multiple: int = 1
@@ -44,6 +34,10 @@ class Limits:
     """M is a multiple of this."""
     key_multiple: int = 1
     """N is a multiple of this. `kv_len` need not be."""
+    max_batch: int | None = None
+    """The largest B."""
+    max_heads: int | None = None
+    """The largest count of Q's heads."""
     max_queries: int | None = None
     """The largest M: 1 for a kernel that only decodes."""
     max_keys: int | None = None
@@ -53,20 +47,20 @@ class Limits:
     alignment: str = "any"
     """`past_len` is anything, always 0 ("start"), or always `kv_len - M` ("end")."""
     strides: str = "any"
-    """Q, K and V have any strides, a last axis that is contiguous ("rows"), or are "contiguous"."""
+    """Arrays have any strides, a last axis that is contiguous ("rows"), or are "contiguous"."""
     empty_rows: bool = True
-    """A query may see no key. If False, such rows are not judged."""
+    """A query may see no key. If False, such rows are not judged, and no `kv_len` is 0."""
     always: tuple[str, ...] = ()
     """Features that every call uses, as "causal" is for a kernel that cannot turn it off."""
 
     def __post_init__(self) -> None:
-        for name in "head_sizes", "page_sizes":
+        for name, check in ("head_sizes", _head_size), ("page_sizes", _positive):
             if (given := getattr(self, name)) is not None:
                 sizes = tuple(given) if isinstance(given, Iterable) else (given,)
                 if not sizes:
-                    raise ValueError(f"limits.{name} is empty; None allows any size")
-                object.__setattr__(self, name, tuple(_positive(name, size) for size in sizes))
-        for name in "max_queries", "max_keys":
+                    raise ArgumentError(f"limits.{name} is empty; None allows any size")
+                object.__setattr__(self, name, tuple(check(name, size) for size in sizes))
+        for name in "max_batch", "max_heads", "max_queries", "max_keys":
             if getattr(self, name) is not None:
                 _positive(name, getattr(self, name))
         for name in "page_multiple", "query_multiple", "key_multiple":
@@ -75,10 +69,12 @@ class Limits:
             arguments.flag(f"limits.{name}", getattr(self, name))
         for name, choices in _CHOICES.items():
             if (choice := getattr(self, name)) not in choices:
-                raise ValueError(f"limits.{name} is {choice!r}; choose from {', '.join(choices)}")
+                raise ArgumentError(
+                    f"limits.{name} is {choice!r}; choose from {', '.join(choices)}"
+                )
         object.__setattr__(self, "always", feature_names(self.always))
         if any(size % self.page_multiple for size in self.page_sizes or ()):
-            raise ValueError(
+            raise ArgumentError(
                 f"limits.page_sizes is {self.page_sizes}, but limits.page_multiple says that "
                 f"each is a multiple of {self.page_multiple}"
             )
@@ -86,8 +82,38 @@ class Limits:
     def page_size_near(self, wanted: int) -> int:
         """The size of page that the kernel takes and that is closest to `wanted`."""
         if self.page_sizes:
-            return nearest(wanted, self.page_sizes)
+            return min(self.page_sizes, key=lambda size: _distance(size, wanted))
         return -(-wanted // self.page_multiple) * self.page_multiple
+
+    def head_size_near(self, dim: int, v_dim: int) -> tuple[int, int]:
+        """The (D, Dv) that the kernel takes and that is closest to this pair."""
+        if self.head_sizes is None:
+            return dim, v_dim
+        single = [size for size in self.head_sizes if isinstance(size, int)]
+        pairs = [(d, dv) for d in single for dv in single if d == dv or dim != v_dim]
+        pairs += [size for size in self.head_sizes if not isinstance(size, int)]
+        return min(pairs, key=lambda pair: _distance(pair[0], dim) + _distance(pair[1], v_dim))
+
+    def lengths_near(self, queries: int, keys: int, page_size: int = 1) -> tuple[int, int]:
+        """The least M and N from these upwards that the kernel takes, or else its largest."""
+        key_multiple = math.lcm(self.key_multiple, page_size)
+        if self.square:
+            multiple = math.lcm(self.query_multiple, key_multiple)
+            length = _round_up(keys, multiple, self.max_queries, self.max_keys)
+            return length, length
+        return (
+            _round_up(queries, self.query_multiple, self.max_queries),
+            _round_up(keys, key_multiple, self.max_keys),
+        )
+
+    def heads_near(self, heads: tuple[int, int, int]) -> tuple[int, int, int]:
+        """These head counts of Q, K and V within `max_heads`, in groups of the same size."""
+        q_heads, k_heads, v_heads = heads
+        if self.max_heads is None or q_heads <= self.max_heads:
+            return heads
+        k_group, v_group = q_heads // k_heads, q_heads // v_heads
+        fitted = self.max_heads - self.max_heads % math.lcm(k_group, v_group)
+        return (fitted, fitted // k_group, fitted // v_group) if fitted else (self.max_heads, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -98,6 +124,11 @@ class Contract:
     precision: Precision
     limits: Limits
 
+    @property
+    def option_features(self) -> list[str]:
+        """The declared features that are options of the call, in a fixed order."""
+        return [name for name in OPTION_FEATURES if name in self.features]
+
 
 def declare(
     dtype: Any, kv_dtype: Any = None, features: Any = (), precision: Any = None, limits: Any = None
@@ -105,31 +136,59 @@ def declare(
     """A contract from the arguments of `check`."""
     dtype = float_dtype(dtype)
     kv_dtype = dtype if kv_dtype is None else float_dtype(kv_dtype, "kv_dtype")
-    if limits is None or isinstance(limits, Mapping):
-        limits = Limits(**(limits or {}))
-    if not isinstance(limits, Limits):
-        raise TypeError(f"limits must be a Limits or its fields in a dict, not {limits!r}")
+    limits = _as_limits({} if limits is None else limits)
     declared = {*feature_names(features), *limits.always}
     if "paged" in declared:
         declared.add("kv_len")
+    if any(not isinstance(size, int) and size[0] != size[1] for size in limits.head_sizes or ()):
+        declared.add("v_dim")
     precision = as_precision(precision, dtype, kv_dtype)
     return Contract(dtype, kv_dtype, frozenset(declared), precision, limits)
 
 
 def feature_names(features: Any) -> tuple[str, ...]:
+    if not isinstance(features, Iterable):
+        raise ArgumentTypeError(f"features must be a list of names, not {features!r}")
     names = (features,) if isinstance(features, str) else tuple(features)
     for name in names:
-        if name not in FEATURES:
-            raise ValueError(f"there is no feature {name!r}; choose from {', '.join(FEATURES)}")
+        if not isinstance(name, str) or name not in FEATURES:
+            raise ArgumentError(f"there is no feature {name!r}; choose from {', '.join(FEATURES)}")
     return names
 
 
-def nearest(wanted: int, allowed: tuple[int, ...] | None) -> int:
-    return min(allowed or (wanted,), key=lambda size: abs(math.log(size / wanted)))
+def _as_limits(limits: Any) -> Limits:
+    if isinstance(limits, Limits):
+        return limits
+    if not isinstance(limits, Mapping):
+        raise ArgumentTypeError(f"limits must be a Limits or its fields in a dict, not {limits!r}")
+    known = [field.name for field in fields(Limits)]
+    for name in limits:
+        if name not in known:
+            raise ArgumentTypeError(f"there is no limit {name!r}; choose from {', '.join(known)}")
+    return Limits(**limits)
+
+
+def _distance(size: int, wanted: int) -> float:
+    return abs(math.log(size / wanted))
+
+
+def _round_up(length: int, multiple: int, *caps: int | None) -> int:
+    tiles = min([-(-length // multiple), *(cap // multiple for cap in caps if cap)])
+    if tiles == 0:
+        raise ArgumentError(f"the limits allow no length: none is a multiple of {multiple}")
+    return tiles * multiple
+
+
+def _head_size(name: str, value: Any) -> int | tuple[int, int]:
+    if not isinstance(value, tuple | list):
+        return _positive(name, value)
+    if len(value) != 2:
+        raise ArgumentError(f"limits.{name} has {value!r}; an entry is a size or a pair (D, Dv)")
+    return _positive(name, value[0]), _positive(name, value[1])
 
 
 def _positive(name: str, value: Any) -> int:
     number = arguments.integer(f"limits.{name}", value)
     if number < 1:
-        raise ValueError(f"limits.{name} has {number}; it must be at least 1")
+        raise ArgumentError(f"limits.{name} has {number}; it must be at least 1")
     return number

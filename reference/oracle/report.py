@@ -1,10 +1,12 @@
 """`Report`: what `check` found."""
 
+import warnings
 from dataclasses import dataclass
 from html import escape
 from typing import Any
 
 from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.verdict import UndeterminedWarning, Verdict
 
 NAMES_SHOWN = 3
 
@@ -21,7 +23,7 @@ class Finding:
     case: Case
     """The smallest call found that shows it."""
     details: tuple[str, ...] = ()
-    """The worst element of that call, and any clues."""
+    """The worst element of that call, and what experiments on it showed."""
 
     def __str__(self) -> str:
         return "\n    ".join([self.message, *self._evidence()])
@@ -40,7 +42,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """True if the kernel passed. Print it to see why not."""
+    """True if no probe failed. Print it to see why not, or what a pass leaves open."""
 
     failures: tuple[Finding, ...]
     notes: tuple[Finding, ...]
@@ -51,9 +53,21 @@ class Report:
     """The probes whose numbers the declared precision cannot hold."""
     ratio: float
     """The largest error among the probes that passed, as a share of its bound."""
+    untested: tuple[str, ...] = ()
+    """Sentences on what was not covered: features, probes that were left out, and sizes."""
+    complete: bool = True
+    """False if the budget ran out, or if a call that was asked for could not be judged."""
+
+    @property
+    def verdict(self) -> str:
+        """Either "pass", "fail" or "undetermined"."""
+        if self.failures:
+            return Verdict.FAIL.value
+        return Verdict.PASS.value if self.complete else Verdict.UNDETERMINED.value
 
     @property
     def ok(self) -> bool:
+        """No probe failed."""
         return not self.failures
 
     def __bool__(self) -> bool:
@@ -61,14 +75,16 @@ class Report:
 
     def __repr__(self) -> str:
         failures = (f"{number}. {each}" for number, each in enumerate(self.failures, 1))
-        return "\n  ".join([self._verdict(), *failures, *self._remarks()])
+        return "\n  ".join([self._headline(), *failures, *self._remarks()])
 
     def _repr_html_(self) -> str:
         failures = "".join(f"<li>{each._repr_html_()}</li>" for each in self.failures)
         remarks = "".join(_html(line, "i") for line in self._remarks())
-        return _html(self._verdict(), "b") + (failures and f"<ol>{failures}</ol>") + remarks
+        return _html(self._headline(), "b") + (failures and f"<ol>{failures}</ol>") + remarks
 
-    def _verdict(self) -> str:
+    def _headline(self) -> str:
+        if self.verdict == Verdict.UNDETERMINED:
+            return f"UNDETERMINED: none of {self.probes} probes failed, but more were needed"
         if self.ok:
             return f"passed {self.probes} probes; the worst error is {self.ratio:.2f} of its bound"
         failed = {name for finding in self.failures for name in finding.probes}
@@ -76,22 +92,28 @@ class Report:
 
     def _remarks(self) -> list[str]:
         lines = [f"note: {note.message} ({note.probes[0]})" for note in self.notes]
-        if self.skipped:
-            lines.append(f"skipped {len(self.skipped)} probes that overflow the declared precision")
+        if self.ok:
+            lines += [f"untested: {sentence}" for sentence in self.untested]
         return lines
 
     def raise_if_failed(self) -> None:
-        """Raise AssertionError, with this report as its message, unless the kernel passed."""
+        """Raise AssertionError, with this report as its message, if a probe failed.
+
+        If the verdict is undetermined, warn with `UndeterminedWarning`.
+        """
         __tracebackhide__ = True  # pytest then points at the caller
         if not self.ok:
             raise AssertionError(str(self))
+        if not self.complete:
+            warnings.warn(str(self), UndeterminedWarning, stacklevel=2)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
         failures, notes = (
             [each.as_dict() for each in part] for part in (self.failures, self.notes)
         )
-        return {"ok": self.ok, **vars(self), "failures": failures, "notes": notes}
+        summary = {"ok": self.ok, "verdict": self.verdict}
+        return {**summary, **vars(self), "failures": failures, "notes": notes}
 
 
 def _html(text: str, tag: str) -> str:

@@ -15,8 +15,8 @@ from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits, declare
 from attnladder.reference.oracle.mistakes import MISTAKES, Mistake
 from attnladder.reference.oracle.mistakes.flash import Flash
+from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.probes.draft import Recipe
-from attnladder.reference.oracle.probes.families import recipes
 from attnladder.reference.oracle.report import Report
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Kernel, Subject
@@ -42,8 +42,8 @@ def score(mistake: Mistake, dtype: DType) -> Score:
 def diagnose(
     kernel: Kernel, dtype: DType, features: tuple[str, ...], strict: bool = True
 ) -> Report:
-    """`check`, but the probes and their exact answers are kept for the next kernel."""
-    return examine(Subject(kernel), probe_cases(dtype, features, 0), Limits(), strict=strict)
+    """`check` with its light probes, which are kept with their answers for the next kernel."""
+    return examine(Subject(kernel), light_cases(dtype, features, 0), Limits(), strict=strict)
 
 
 def usual_tests(
@@ -75,9 +75,10 @@ class _Eager(Flash):
 
 
 @lru_cache(maxsize=2)
-def probe_cases(dtype: DType, features: tuple[str, ...], seed: int) -> list[Case]:
+def light_cases(dtype: DType, features: tuple[str, ...], seed: int) -> list[Case]:
     contract = declare(dtype, features=features)
-    return [recipe.case(contract, seed) for recipe in recipes(contract, seed)]
+    every = recipes(contract, seed)
+    return [each.case(contract, seed) for each in every if not each.shape(Limits()).is_heavy]
 
 
 @lru_cache(maxsize=2)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,11 +13,14 @@ from attnladder.reference.core.formats import BF16, F64, FORMATS, FP8, Array, sh
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.oracle.strides import lay_out
+from attnladder.reference.oracle.verdict import GROSS_ERROR
 
 Kernel = Callable[..., Any]
 
 
 class Fault(StrEnum):
+    CRASHES = "crashes"
+    HANGS = "hangs"
     RAISES = "raises"
     MALFORMED = "malformed_result"
     MODIFIES = "modifies_input"
@@ -36,6 +39,13 @@ class Trial:
     ratio: float = 0.0  # the worst error as a share of its bound
     results: dict[str, Array] = field(default_factory=dict)  # "out", and "lse" if it was asked for
     conventions: frozenset[str] = frozenset()  # in which it differs from `attention`
+    blind: bool = False  # the bounds are so wide that half the right answer would have passed too
+
+
+class Runner(Protocol):
+    """A `Subject`, or something that runs one elsewhere."""
+
+    def try_on(self, case: Case) -> Trial: ...
 
 
 @dataclass(frozen=True)
@@ -49,10 +59,10 @@ class Subject:
 
     def try_on(self, case: Case) -> Trial:
         first = case.earlier or case
-        axes = (0, 2, 1, 3) if self.bshd else (0, 1, 2, 3)
+        axes, layouts = (0, 2, 1, 3) if self.bshd else (0, 1, 2, 3), case.layouts
         buffers = [
-            lay_out(array.transpose(axes), case.strides).transpose(axes)
-            for array in (first.q, first.k, first.v)
+            lay_out(array.transpose(axes), layouts.get(name, "contiguous")).transpose(axes)
+            for name, array in (("q", first.q), ("k", first.k), ("v", first.v))
         ]
         trial, returned = self._call(first, buffers)
         if case.earlier is None or trial.fault:
@@ -66,9 +76,13 @@ class Subject:
         return trial
 
     def _call(self, case: Case, buffers: list[Array]) -> tuple[Trial, Any]:
-        arrays = {name: x for name, x in case.options.items() if isinstance(x, np.ndarray)}
+        arrays, layouts = case.arrays, case.layouts
         operands = dict(zip("qkv", map(self.from_numpy, buffers), strict=True))
-        given = {name: self.from_numpy(array.copy()) for name, array in arrays.items()}
+        given = {
+            name: self.from_numpy(lay_out(array, layouts.get(name, "contiguous")))
+            for name, array in arrays.items()
+            if name not in operands
+        }
         try:
             with np.errstate(all="ignore"):  # the probes overflow on purpose
                 returned = self.kernel(*operands.values(), **{**case.options, **given})
@@ -76,16 +90,16 @@ class Subject:
                 values = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
                 results = [self.to_numpy(value) for value in values[: len(names)]]
                 after = {name: self.to_numpy(x) for name, x in (operands | given).items()}
-        except (Exception, SystemExit) as error:  # an exit with 0 would look like a pass
+        except (Exception, SystemExit) as error:
+            # Whatever the kernel raises is a finding. An exit with 0 would look like a pass.
             return Trial(case, Fault.RAISES, _describe(error)), None
 
         if len(values) != len(names) or any(value is None for value in values):
             found = ", ".join(type(value).__name__ for value in values)
             detail = f"it returns ({found}), where ({', '.join(names)}) was asked for"
             return Trial(case, Fault.MALFORMED, detail), None
-        originals = {"q": case.q, "k": case.k, "v": case.v, **arrays}
         for name, array in after.items():
-            if array.tobytes() != originals[name].tobytes():
+            if array.tobytes() != arrays[name].tobytes():
                 return Trial(case, Fault.MODIFIES, f"{name} is not the same after the call"), None
         return judge(case, dict(zip(names, results, strict=True))), values[0]
 
@@ -123,7 +137,7 @@ def judge(case: Case, results: dict[str, Array]) -> Trial:
                 conventions.add("empty_row_lse")
             lse[empty] = expected.lse[empty]
 
-    trial = Trial(case, results=results, conventions=frozenset(conventions))
+    trial = Trial(case, results=results, conventions=frozenset(conventions), blind=_is_blind(case))
     for name, actual in results.items():
         comparison = compare(actual, getattr(expected, name), bounds[name])
         trial = replace(trial, ratio=max(trial.ratio, comparison.ratio))
@@ -135,6 +149,12 @@ def judge(case: Case, results: dict[str, Array]) -> Trial:
                 ratio = abs(drift.value) / drift.limit
                 return replace(trial, fault=Fault.DRIFT, detail=str(drift), ratio=ratio)
     return trial
+
+
+def _is_blind(case: Case) -> bool:
+    size, output = np.abs(case.expected.out), case.precision.resolve(case.problem).output
+    should_be_zero = (size < 8 * FORMATS[output].underflow).all()
+    return not (should_be_zero or (GROSS_ERROR * size > case.expected.out_bound).any())
 
 
 def _malformation(case: Case, results: dict[str, Array]) -> str | None:

@@ -23,6 +23,10 @@ class Verdict(StrEnum):
     UNDETERMINED = "undetermined"
 
 
+class UndeterminedWarning(UserWarning):
+    """A result passed, but a wrong one would have passed too."""
+
+
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict

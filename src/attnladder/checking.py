@@ -1,9 +1,12 @@
 """`check`, `probes` and `replay`: the oracle, for a kernel in any array library."""
 
+import math
+import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +14,20 @@ import numpy as np
 
 from attnladder import foreign
 from attnladder.adapters.adapted import Adapted
+from attnladder.isolation import isolated
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import Array, DType, short_name
 from attnladder.reference.core.precision import Precision
+from attnladder.reference.oracle import untested
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Contract, Limits, declare
+from attnladder.reference.oracle.probes import asked_probes, recipes
 from attnladder.reference.oracle.probes.draft import Recipe
-from attnladder.reference.oracle.probes.families import recipes
 from attnladder.reference.oracle.report import Report
-from attnladder.reference.oracle.run import examine
-from attnladder.reference.oracle.trial import Kernel, Subject
+from attnladder.reference.oracle.run import Schedule, examine
+from attnladder.reference.oracle.strides import FAR_AXES, LAYOUTS, layouts_of
+from attnladder.reference.oracle.trial import Kernel, Runner, Subject
 
 QUIET_SECONDS = 5.0  # a check that takes longer reports its progress this often
 _ON_THE_HOST = ("numpy", "torch", "torch:cpu")
@@ -38,6 +44,10 @@ def check(
     arrays: str = "numpy",
     strict: bool = False,
     seed: int = 0,
+    shapes: Iterable[Mapping[str, int]] = (),
+    budget: float | None = None,
+    fail_fast: bool = False,
+    isolate: bool = False,
 ) -> Report:
     """Say whether an attention kernel is right, and if it is not, what its mistake is.
 
@@ -55,15 +65,31 @@ def check(
         arrays: What it is called with: "numpy", "torch", "torch:cuda", "jax" or "cupy".
         strict: Also fail where it differs from `attention` only as sound libraries do.
         seed: Of the probes' values, and of the random probes' shapes.
+        shapes: Your own sizes, as dicts of `batch`, `heads`, `kv_heads`, `queries`, `keys` and
+            `dim`. Each is probed with every declared feature, before the rest.
+        budget: Seconds, after which no further call is started. If that cuts the run short and
+            nothing has failed, the verdict is "undetermined".
+        fail_fast: Stop at the first probe that fails, and diagnose that.
+        isolate: Run the kernel in a child process, so that a crash or a hang is a finding.
 
     Returns:
-        A report, which is true if the kernel passed, and prints as a diagnosis if not.
+        A report, with a `verdict`. It prints as a diagnosis, or as what a pass did not cover.
     """
     contract = _fitted(declare(dtype, kv_dtype, features, precision, limits), kernel)
     subject = _subject(kernel, arrays, contract.dtype, contract.kv_dtype)
-    chosen = _recipes(contract, arrays, seed)
+    strict = arguments.flag("strict", strict)
+    asked = list(asked_probes(shapes, contract))
+    required = {recipe.name for recipe in asked}
+    schedule = Schedule(required, _seconds(budget), arguments.flag("fail_fast", fail_fast))
+    chosen = [*asked, *_recipes(contract, arrays, seed)]
     cases = (recipe.case(contract, seed) for recipe in _with_progress(chosen))
-    return examine(subject, cases, contract.limits, strict=arguments.flag("strict", strict))
+    with _runner(subject, arrays, isolate) as runner:
+        report = examine(runner, cases, contract.limits, strict=strict, schedule=schedule)
+
+    gaps = [*report.untested, *untested.not_declared(contract)]
+    if lost := _layouts_lost(arrays):
+        gaps.append(f"arrays of {arrays} cannot be given these layouts: {', '.join(lost)}")
+    return replace(report, untested=tuple(gaps))
 
 
 class Probe:
@@ -80,7 +106,8 @@ class Probe:
         subject = _subject(kernel, self._arrays, contract.dtype, contract.kv_dtype)
         cases = [self._recipe.case(contract, self._seed)]
         report = examine(subject, cases, contract.limits, strict=self._strict)
-        report.raise_if_failed()
+        if not report.ok:
+            raise AssertionError(str(report))
         return report
 
     def __repr__(self) -> str:
@@ -97,10 +124,12 @@ def probes(
     arrays: str = "numpy",
     strict: bool = False,
     seed: int = 0,
+    shapes: Iterable[Mapping[str, int]] = (),
 ) -> list[Probe]:
     """The probes that `check` would run with these arguments, for `pytest.mark.parametrize`."""
     contract = declare(dtype, kv_dtype, features, precision, limits)
-    chosen, strict = _recipes(contract, arrays, seed), arguments.flag("strict", strict)
+    strict = arguments.flag("strict", strict)
+    chosen = [*asked_probes(shapes, contract), *_recipes(contract, arrays, seed)]
     return [Probe(recipe, contract, arrays, strict, seed) for recipe in chosen]
 
 
@@ -110,19 +139,50 @@ def replay(
     *,
     arrays: str = "numpy",
     strict: bool = False,
+    isolate: bool = False,
 ) -> Report:
     """Judge a kernel on one case: a finding's `case`, or the file to which it was saved."""
     case = case if isinstance(case, Case) else Case.load(case)
     subject = _subject(kernel, arrays, case.q.dtype, case.k.dtype)
-    return examine(subject, [case], None, strict=arguments.flag("strict", strict))
+    with _runner(subject, arrays, isolate) as runner:
+        return examine(runner, [case], None, strict=arguments.flag("strict", strict))
 
 
 def _recipes(contract: Contract, arrays: str, seed: int) -> list[Recipe]:
     if arguments.integer("seed", seed) < 0:
         raise ArgumentError(f"seed is {seed}; it cannot be negative")
-    # On a device, the gaps of the far layout would be gigabytes of real memory.
-    possible = recipes(contract, seed)
-    return [each for each in possible if each.strides != "far" or arrays in _ON_THE_HOST]
+    lost, chosen = set(_layouts_lost(arrays)), []
+    for recipe in recipes(contract, seed):
+        if lost.isdisjoint(layouts_of(recipe.strides).values()):
+            chosen.append(recipe)
+        elif not recipe.name.startswith("strides"):  # it is about more than its layout
+            chosen.append(replace(recipe, strides="contiguous"))
+    return chosen
+
+
+def _layouts_lost(arrays: str) -> list[str]:
+    """The layouts that do not survive the way from NumPy to this library."""
+    if arrays in _ON_THE_HOST:
+        return []
+    if str(arrays).startswith("torch"):  # on a device, the far gaps would be real gigabytes
+        return ["fenced", "expanded", *FAR_AXES]
+    return [layout for layout in LAYOUTS if layout != "contiguous"]  # the others make copies
+
+
+def _seconds(budget: Any) -> float:
+    if budget is None or budget == math.inf:
+        return math.inf
+    seconds = arguments.finite_number("budget", budget)
+    if seconds < 0:
+        raise ArgumentError(f"budget is {budget}; it cannot be negative")
+    return seconds
+
+
+def _runner(subject: Subject, arrays: str, isolate: Any) -> AbstractContextManager[Runner]:
+    if not arguments.flag("isolate", isolate):
+        return nullcontext(subject)
+    can_fork = "fork" in multiprocessing.get_all_start_methods()
+    return isolated(subject, fork=can_fork and arrays in _ON_THE_HOST)
 
 
 def _fitted(contract: Contract, kernel: Kernel) -> Contract:

@@ -20,14 +20,12 @@ from attnladder.reference.core.formats import (
 )
 from attnladder.reference.core.precision import Precision, as_precision
 from attnladder.reference.oracle.bound import expect
-from attnladder.reference.oracle.verdict import Verdict, judge_result
+from attnladder.reference.oracle.verdict import UndeterminedWarning, Verdict, judge_result
 from attnladder.reference.problem import Problem
 
+__all__ = ["UndeterminedWarning", "assert_attention_close"]
+
 NO_COINCIDENCE = 32  # this many different values do not all fit a narrower format by chance
-
-
-class UndeterminedWarning(UserWarning):
-    """A result passed, but a wrong one would have passed too."""
 
 
 def assert_attention_close(

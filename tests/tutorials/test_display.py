@@ -20,6 +20,7 @@ def tables(thing):
     ]
 
 
+@pytest.mark.usefixtures("light_probes")
 def test_a_report_shows_its_text_and_a_kernels_words_stay_text():
     def kernel(q, k, v):
         raise RuntimeError("<script>$1 & $2</script>")

@@ -11,8 +11,8 @@ from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.oracle.contract import Contract
+from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.probes.draft import Recipe
-from attnladder.reference.oracle.probes.families import recipes
 from attnladder.reference.oracle.probes.patterns import edges, spread
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Subject

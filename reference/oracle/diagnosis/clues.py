@@ -1,115 +1,161 @@
-"""What can be said about a failure that no known mistake reproduces."""
+"""What a failing call needs in order to fail, and where its result is wrong.
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+Each clue is an observation: a call that was made and passed, or an element that is out of bounds.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from attnladder.reference.core.formats import Array
-from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.contract import Limits
+from attnladder.reference.oracle.diagnosis import variants
+from attnladder.reference.oracle.diagnosis.experiments import Experiments
 from attnladder.reference.oracle.diagnosis.hypotheses import wrong_elements
-from attnladder.reference.oracle.trial import Fault, Subject, Trial
+from attnladder.reference.oracle.diagnosis.variants import Size
+from attnladder.reference.oracle.trial import Trial
 
-MOST_READBACKS = 32
-_SIZES: dict[str, Callable[[Case], int]] = {
-    "the batch size": lambda case: case.problem.batch,
-    "the head count": lambda case: case.problem.heads,
-    "M": lambda case: case.problem.queries,
-    "N": lambda case: case.problem.keys,
-    "D": lambda case: case.problem.dim,
-}
+RUNS_SHOWN = 4
+SUDDEN = 3  # an error that grows by this factor in one step has a cause there, and is not a drift
+FEW_QUERIES = 64  # up to here, a kernel may be on its path for decoding
+DRAWS = range(4)  # the seeds of an experiment with new values, which must all agree
+LARGE_LOGIT = 16.0
+LARGEST_USUAL_HEAD = 256
 
 
-def in_common(failed: Sequence[Trial], passed: Sequence[Trial]) -> Iterator[str]:
-    """What sets the probes that failed apart from those that passed."""
-    features = set.intersection(*(trial.case.features for trial in failed))
-    if all(trial.fault == Fault.OUT for trial in failed):
-        features.discard("lse")  # most probes ask for it
-    others = [trial.case for trial in passed if features <= trial.case.features]
-    if features and len(others) < len(passed):
-        yield f"every probe that fails has {' and '.join(sorted(features))}"
-    for name, size in _SIZES.items() if others else ():
-        sizes = [size(trial.case) for trial in failed]
-        # A limit is worth telling if few of the probes within it pass.
-        for words, limit, sign in ("at least", min(sizes), 1), ("at most", max(sizes), -1):
-            within = sum(sign * size(case) >= sign * limit for case in others)
-            if 4 * within < len(others) and within <= len(failed):
-                yield f"in every probe that fails, {name} is {words} {limit}"
+def what_it_takes(
+    experiments: Experiments, smallest: Trial, failed: Sequence[Trial]
+) -> Iterator[str]:
+    """The options, sizes and values without which the smallest failing call passes."""
+    limits, case = experiments.limits, smallest.case
+    if limits is None or case.earlier:
+        return
+    experiments.renew()
+    others = *variants.simpler(case, limits), *variants.equivalent(case)
+    if passing := [words for words, other in others if experiments.passes(other)]:
+        yield f"it passes {'; or '.join(passing)}"
+    starts = [_least_size(experiments, limits, smallest, failed, size) for size in Size]
+    if any(starts):
+        yield f"it starts at {' and at '.join(filter(None, starts))}; no probe fails with fewer"
+    yield from _most_queries(experiments, limits, smallest, failed)
+
+    # Smaller heads change the values too, so they tell something only if the values do not matter.
+    ordinary = [experiments.run(variants.with_ordinary_logits(case, seed)) for seed in DRAWS]
+    if all(trial and trial.fault for trial in ordinary):
+        yield from _head_sizes(experiments, limits, smallest, failed)
+    elif all(trial and not trial.fault for trial in ordinary) and largest_logit(smallest):
+        yield (
+            "it passes with ordinary random Q and K, where in this case the logits reach "
+            f"{largest_logit(smallest):.3g}"
+        )
+
+
+def _least_size(
+    experiments: Experiments, limits: Limits, smallest: Trial, failed: Sequence[Trial], size: Size
+) -> str | None:
+    """Words for the smallest case's length, if failure really starts there."""
+    case = smallest.case
+    length, step = size.of(case), size.step(case, limits)
+    is_trivial = size == Size.KEYS and length <= 2  # one key has the weight 1, whatever its logit
+    if length <= step or is_trivial or any(size.of(each.case) < length for each in failed):
+        return None
+    for kept in range(length - step), range(step, length):
+        shorter = experiments.run(size.keep(case, kept, limits))
+        if shorter is None or shorter.fault or 0 < smallest.ratio < SUDDEN * shorter.ratio:
+            return None
+    noun = "heads" if size == Size.GROUPS and case.shape.heads == length else size
+    return f"{length} {noun} (it passes with {length - step})"
+
+
+def _most_queries(
+    experiments: Experiments, limits: Limits, smallest: Trial, failed: Sequence[Trial]
+) -> Iterator[str]:
+    most, step = max(each.case.shape.queries for each in failed), limits.query_multiple
+    extra = most + step - smallest.case.shape.queries
+    longer = range(most + step), range(-extra, smallest.case.shape.queries)
+    if most <= FEW_QUERIES and all(
+        experiments.passes(Size.QUERIES.keep(smallest.case, kept, limits)) for kept in longer
+    ):
+        yield f"it passes with {most + step} queries, and no probe fails with more than {most}"
+
+
+def _head_sizes(
+    experiments: Experiments, limits: Limits, smallest: Trial, failed: Sequence[Trial]
+) -> Iterator[str]:
+    dim = smallest.case.shape.dim
+    near = [size for size in (max(dim // 2, 1), 64, 2 * dim) if size <= LARGEST_USUAL_HEAD]
+    failing = sorted({each.case.shape.dim for each in failed})
+    passing = [
+        str(sizes[0])
+        for sizes in sorted({limits.head_size_near(size, size) for size in near})
+        if sizes[0] not in failing
+        and all(
+            experiments.passes(variants.with_ordinary_logits(smallest.case, seed, sizes))
+            for seed in DRAWS
+        )
+    ]
+    if passing:
+        yield (
+            f"it passes with a head size of {' or '.join(passing)}, and the probes that fail have "
+            f"{', '.join(map(str, failing))}"
+        )
+
+
+def largest_logit(trial: Trial) -> float:
+    """About the row's max that is furthest from 0, or 0 if none is large."""
+    lse = trial.case.expected.lse
+    large = lse[np.isfinite(lse) & (np.abs(lse) > LARGE_LOGIT)]
+    return float(large[np.abs(large).argmax()]) if large.size else 0.0
 
 
 def where_wrong(trial: Trial) -> Iterator[str]:
+    """Which batches, heads, queries and channels of a probe's result are wrong, and how."""
     name, wrong = wrong_elements(trial)
-    actual, exact = trial.results[name], getattr(trial.case.expected, name)
-    for axis, label in enumerate(("batches", "heads", "queries", "channels")[: wrong.ndim]):
-        hit = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(wrong.shape[axis], -1).any(1))
-        run = len(hit) and hit[-1] - hit[0] + 1 == len(hit)
-        if run and len(hit) < wrong.shape[axis] and wrong.sum() >= 4 * len(hit):
-            yield f"in {trial.case.name}, only {label} {hit[0]} to {hit[-1]} of {name} are wrong"
-    if wrong.sum() >= 8 and np.isfinite(actual[wrong]).all() and exact[wrong].all():
-        actual, exact = actual[wrong], exact[wrong]
-        for words, change in ("{:.15g} times", actual / exact), ("{:+.15g} from", actual - exact):
-            low, middle, high = np.percentile(change, [10, 50, 90])
-            if high - low < 0.2 * abs(middle - ("times" in words)):
-                amount = words.format(_shown(middle))
-                yield f"where it is wrong, {name} is {amount} what it should be"
+    case = trial.case
+    labels = ["batch", "head", "query"]
+    if name == "out" and 2 * np.count_nonzero(case.v) > case.v.size:
+        labels.append("channel")  # in a sparse V, a channel stands for keys
+    places = []
+    for axis, label in enumerate(labels):
+        hit = np.asarray(wrong.any(tuple(other for other in range(wrong.ndim) if other != axis)))
+        if hit.any() and not hit.all() and len(runs_of(hit)) <= RUNS_SHOWN:
+            places.append(f"{listed(label, hit)} of {len(hit)}")
+    if places:
+        yield f"in the probe {case.name}, {name} is wrong only in {'; and in '.join(places)}"
+
+    actual, exact = trial.results[name][wrong], getattr(case.expected, name)[wrong]
+    if len(actual) >= 8 and not actual.any():
+        yield f"where it is wrong, {name} is 0"
+    elif len(actual) >= 8 and np.isfinite(actual).all() and exact.all():
+        yield from _common_error(name, actual, exact)
 
 
-def _shown(number: float) -> float:
-    """To 4 digits, or as many more as tell it from 1."""
-    short = float(f"{number:.4g}")
-    return short if short != 1 else 1 + float(f"{number - 1:.2g}")
+def _common_error(name: str, actual: Array, exact: Array) -> Iterator[str]:
+    low, factor, high = np.percentile(actual / exact, [10, 50, 90])
+    if high - low < 0.2 * abs(factor - 1):
+        yield f"where it is wrong, {name} is {shown(factor)} times what it should be"
+    low, offset, high = np.percentile(actual - exact, [10, 50, 90])
+    if high - low < 0.2 * abs(offset):
+        yield f"where it is wrong, {name} is {offset:+.4g} from what it should be"
 
 
-def read_back(subject: Subject, case: Case) -> Iterator[str]:
-    """Run the case again with V as an identity, and describe the weights that come out."""
-    keys, dim = case.problem.keys, case.problem.v_dim
-    if "page_table" in case.options or keys > MOST_READBACKS * dim:
-        return
-    options = dict(case.options)
-    if "v_descale" in options:  # the kernel may require it, and the weights must not carry it
-        options["v_descale"] = np.ones_like(case.options["v_descale"])
-    trials = []
-    for first in range(0, keys, dim):
-        identity = np.arange(keys)[:, None] == first + np.arange(dim)
-        v = np.broadcast_to(identity, case.v.shape).astype(case.v.dtype)
-        trials.append(subject.try_on(replace(case, v=v, options=options, statistical=False)))
-    if not all(trial.results for trial in trials):
-        return
-    if not any(trial.fault == Fault.OUT for trial in trials):
-        yield "with V as an identity the weights are right, so look at V and the second product"
-        return
-    weights = np.concatenate([trial.results["out"] for trial in trials], 3)[..., :keys]
-    exact = np.concatenate([trial.case.expected.out for trial in trials], 3)[..., :keys]
-    wrong = np.concatenate([wrong_elements(trial, "out")[1] for trial in trials], 3)[..., :keys]
-    if not np.isfinite(weights).all():
-        return
-    if (seen := wrong & ~case.visible).any():
-        yield f"{_first(seen)} is hidden, but has weight"
-    elif (dropped := wrong & (weights == 0)).any():
-        yield f"{_first(dropped)} is visible, but has no weight"
-    elif len(pair := np.flatnonzero(wrong.any((0, 1, 2)))) == 2 and np.allclose(
-        weights[..., pair], exact[..., pair[::-1]], rtol=0.15, atol=1e-6
-    ):
-        yield f"in the smallest case, keys {pair[0]} and {pair[1]} have each other's rows of V"
-    else:
-        yield from _shape_of(weights, exact)
+def runs_of(hit: Array) -> list[range]:
+    """The stretches of True in a vector."""
+    edges = np.flatnonzero(np.diff(hit, prepend=False, append=False)).tolist()
+    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
-def _first(pairs: Array) -> str:
-    *_, query, key = np.argwhere(pairs)[0]
-    return f"for query {query} of the smallest case, key {key}"
+def listed(noun: str, hit: Array) -> str:
+    """Where a vector is True, as in "key 7" or "keys 0 to 63, 70"."""
+    runs = runs_of(hit)
+    words = [str(run.start) if len(run) == 1 else f"{run.start} to {run[-1]}" for run in runs]
+    more = sum(map(len, runs[RUNS_SHOWN:]))
+    if hit.sum() > 1:
+        noun = {"batch": "batches", "query": "queries"}.get(noun, f"{noun}s")
+    return f"{noun} {', '.join(words[:RUNS_SHOWN])}{f' and {more} more' if more else ''}"
 
 
-def _shape_of(weights: Array, exact: Array) -> Iterator[str]:
-    row = np.unravel_index(np.abs(weights - exact).max(3).argmax(), weights.shape[:3])
-    usable = (weights[row] > 1e-4) & (exact[row] > 1e-4)
-    logits, found = np.log(exact[row][usable]), np.log(weights[row][usable])
-    if len(np.unique(logits)) >= 4:
-        slope, offset = np.polyfit(logits, found, 1)
-        if np.std(found - slope * logits - offset) < 0.3 * np.std(found - logits):
-            factor = _shown(slope)
-            yield f"the logits are {factor:.15g} times what they should be: look at the scale"
-            return
-    total, right = weights[row].sum(), exact[row].sum()
-    if abs(total - right) > 0.5 * np.abs(weights[row] - exact[row]).sum():
-        yield f"the weights of query {row[2]} add up to {total:.6g}, not {right:.6g}"
+def shown(factor: float) -> str:
+    """To 4 digits, or to as many more as tell it from 1."""
+    short = float(f"{factor:.4g}")
+    return f"{short if short != 1 else 1 + float(f'{factor - 1:.2g}'):.15g}"

@@ -1,45 +1,47 @@
 """From failed trials to findings: one for each cause."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from attnladder.reference.core.precision import presets
-from attnladder.reference.oracle.contract import Limits
-from attnladder.reference.oracle.diagnosis import clues
+from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.diagnosis import clues, variants, weights
+from attnladder.reference.oracle.diagnosis.experiments import Experiments
 from attnladder.reference.oracle.diagnosis.hypotheses import (
     Hypothesis,
     Support,
     best_hypothesis,
-    passes_under,
+    sample,
     wrong_elements,
 )
+from attnladder.reference.oracle.diagnosis.rounding import preset_hint
 from attnladder.reference.oracle.diagnosis.shrink import shrink
+from attnladder.reference.oracle.diagnosis.variants import Size
 from attnladder.reference.oracle.mistakes import MISTAKES
 from attnladder.reference.oracle.report import Finding
-from attnladder.reference.oracle.trial import Fault, Subject, Trial
+from attnladder.reference.oracle.strides import FAR_AXES
+from attnladder.reference.oracle.trial import Fault, Trial, judge
 
 ATTEMPTS = 5  # how many failed trials the whole library is tried on
-AFFORDABLE = 100_000  # the cost of the largest case on which rival mistakes are compared
+AFFORDABLE = 100_000  # the cost of the cases on which it is tried, if any are so cheap
+DEAREST = 700_000  # and otherwise of the dearest
+FRESH_PROBES = 12
+CLEAR = 4  # an error of so many times its bound is no accident of rounding
+BLURRING_LOGIT = 1000  # beyond it, two kernels' weights differ visibly by rounding alone
 UNKNOWN = "the result is wrong, and no known mistake reproduces it"
+_BAD_CALLS = {
+    Fault.CRASHES: "the kernel crashes",
+    Fault.HANGS: "the kernel hangs",
+    **{fault: MISTAKES[fault].message for fault in (Fault.RAISES, Fault.MALFORMED, Fault.MODIFIES)},
+}
 _LIMITS_HINT = "if the kernel does not take such calls, say so with `limits` or `features`"
 _ARRAYS_HINT = "if the kernel does not take NumPy's arrays, name their library with `arrays`"
-# The first of these that fails names the mistake, since it would fail the later ones too.
-_BY_LAYOUT = {
-    "fenced": "reads_out_of_bounds",
-    "bshd": "strides_ignored",
-    "transposed": "strides_ignored",
-    "sliced": "strides_ignored",
-    "far": "offset_overflow",
-}
 
 
 class _Match(NamedTuple):
     support: Support
-    example: Trial
     trials: list[Trial]
 
 
@@ -47,54 +49,71 @@ class _Match(NamedTuple):
 class Diagnosis:
     """Each step takes the trials that it explains out of `failed`."""
 
-    subject: Subject
-    limits: Limits | None
+    experiments: Experiments
     failed: list[Trial]
     passed: list[Trial]
-    resemblances: list[str] = field(default_factory=list)
 
     def findings(self) -> Iterator[Finding]:
-        self.failed.sort(key=lambda trial: trial.case.cost)
-        for fault in Fault.RAISES, Fault.MALFORMED, Fault.MODIFIES:
+        self.failed = sorted(self.failed, key=lambda trial: trial.case.cost)
+        for fault in _BAD_CALLS:
             yield from self._bad_calls(fault)
         yield from self._unsteady()
         yield from self._cached_by_shape()
-        matches = list(self._match())
-        by_rule = [*self._layouts(), *self._empty_rows()]
-        yield from self._known_mistakes(matches)
-        yield from by_rule
+        by_layout = list(self._layouts())
+        yield from self._known_mistakes(list(self._match()))
+        yield from by_layout
         if self.failed:
-            yield self._unknown()
+            yield (
+                self._empty_rows()
+                if all(map(_only_in_empty_rows, self.failed))
+                else self._unknown()
+            )
 
     def _take(self, explains: Callable[[Trial], bool]) -> list[Trial]:
         taken = [trial for trial in self.failed if explains(trial)]
         self.failed = [trial for trial in self.failed if trial not in taken]
         return taken
 
-    def _smallest(self, trial: Trial, alike: Callable[[Trial], bool]) -> Trial:
-        # Drift shows only among many weights.
-        if self.limits is None or trial.case.earlier or trial.fault == Fault.DRIFT:
-            return trial
-        return shrink(self.subject, trial, self.limits, alike)
+    def _locate(
+        self, example: Trial, trials: Sequence[Trial], alike: Callable[[Trial], bool]
+    ) -> tuple[Trial, list[str]]:
+        """The smallest call that fails as `example` does, and the evidence that needs no name."""
+
+        def is_as_telling(trial: Trial) -> bool:
+            is_clear = trial.ratio >= min(example.ratio, CLEAR) / 2
+            is_degenerate = _only_in_empty_rows(trial) and not _only_in_empty_rows(example)
+            return is_clear and not is_degenerate and alike(trial)
+
+        smallest, with_all_keys = shrink(self.experiments, example, is_as_telling)
+        evidence = [*clues.what_it_takes(self.experiments, smallest, trials)]
+        if example.fault in (Fault.OUT, Fault.LSE):
+            evidence += clues.where_wrong(example)
+            evidence += weights.read_out(self.experiments, smallest, with_all_keys)
+        return smallest, evidence
 
     def _bad_calls(self, fault: Fault) -> Iterator[Finding]:
         if trials := self._take(lambda trial: trial.fault == fault):
-            # A smaller call may raise for a reason of its own, at another line.
-            line = trials[0].detail.rpartition("(")[2] if fault == Fault.RAISES else ""
-            smallest = self._smallest(
-                trials[0], lambda each: each.fault == fault and each.detail.endswith(line)
-            )
-            hints = [*clues.in_common(trials, self.passed)]
+            if fault == Fault.HANGS:  # each experiment would take as long again
+                smallest, evidence = trials[0], list[str]()
+            else:
+                # A smaller call may raise for a reason of its own, at another line.
+                line = trials[0].detail.rpartition("(")[2] if fault == Fault.RAISES else ""
+                smallest, evidence = self._locate(
+                    trials[0], trials, lambda x: x.fault == fault and x.detail.endswith(line)
+                )
             if fault == Fault.RAISES:
-                hints.append(_ARRAYS_HINT if "ndarray" in smallest.detail else _LIMITS_HINT)
-            message = f"{MISTAKES[fault].message}: {smallest.detail}"
-            yield Finding(fault.value, message, _names(trials), smallest.case, tuple(hints))
+                evidence.append(_ARRAYS_HINT if "ndarray" in smallest.detail else _LIMITS_HINT)
+            message = f"{_BAD_CALLS[fault]}: {smallest.detail}"
+            yield Finding(fault.value, message, _names(trials), smallest.case, tuple(evidence))
+
+    # Mistakes that are named by how the kernel behaves.
 
     def _unsteady(self) -> Iterator[Finding]:
         """If one call gives different answers, then no formula explains them."""
+        self.experiments.renew()
         for trial in [trial for trial in self.failed if trial.case.earlier is None][:3]:
-            again = [self.subject.try_on(trial.case) for _ in range(2)]
-            if any(_differ(trial, each) for each in again):
+            again = [self.experiments.run(trial.case) for _ in range(2)]
+            if any(each is not None and _differ(trial, each) for each in again):
                 trials = self._take(lambda _: True)
                 # A case with its own earlier call is one that can be replayed.
                 example = next((each for each in trials if each.case.earlier), trial)
@@ -103,87 +122,145 @@ class Diagnosis:
                 return
 
     def _cached_by_shape(self) -> Iterator[Finding]:
-        """A second call fails, and every other failure has a length that another probe had too."""
-        second = next((trial for trial in self.failed if trial.case.earlier), None)
-        counts = Counter(trial.case.k.shape[2] for trial in self.failed + self.passed)
-        if second and all(
-            each.case.earlier or counts[each.case.k.shape[2]] > 1 for each in self.failed
-        ):
-            hint = "of two calls with the same shapes and buffers, only the first is right"
-            yield _finding("stale_state", self._take(lambda _: True), second, hint)
+        """A second call fails, and it can be shown that the first is to blame."""
+        for trial in [trial for trial in self.failed if trial.case.earlier][:3]:
+            if stale := _stale_argument(trial):
+                hint = f"of two calls in the same buffers, the second uses the first one's {stale}"
+            elif (alone := self.experiments.run(replace(trial.case, earlier=None))) and _differ(
+                trial, alone
+            ):
+                hint = "of two calls in the same buffers, only the first is right"
+            else:
+                continue
+            yield _finding("stale_state", self._take(lambda _: True), trial, hint)
+            return
+
+    def _layouts(self) -> Iterator[Finding]:
+        def passes_if_plain(trial: Trial) -> bool:
+            if not trial.case.layouts:
+                return False
+            self.experiments.renew()
+            return self.experiments.passes(replace(trial.case, strides="contiguous"))
+
+        if trials := self._take(passes_if_plain):
+            example = min(trials, key=lambda trial: _layout_mistake(trial.case)[0])
+            smallest, evidence = self._locate(example, trials, lambda x: bool(x.case.layouts))
+            name = _layout_mistake(smallest.case)[1]
+            evidence += [_LIMITS_HINT] * (name == "strides_ignored")
+            yield _finding(name, trials, smallest, *evidence)
+
+    def _empty_rows(self) -> Finding:
+        smallest, _ = shrink(self.experiments, self.failed[0], _only_in_empty_rows)
+        is_nan = np.isnan(smallest.results["out"]).any()
+        return _finding(
+            "empty_row_is_nan" if is_nan else "empty_row_not_zero", self.failed, smallest
+        )
+
+    # Mistakes that are named because the library's kernel gives the same results.
 
     def _match(self) -> Iterator[_Match]:
         passed = [trial for trial in self.passed if trial.case.cost <= AFFORDABLE]
         tried: list[Trial] = []
-        while len(tried) < ATTEMPTS:
-            limit = max([AFFORDABLE, *(4 * trial.case.cost for trial in self.failed[:1])])
+        while self.failed and len(tried) < ATTEMPTS and not self.experiments.out_of_time:
+            limit = min(max(AFFORDABLE, 4 * self.failed[0].case.cost), DEAREST)
             failed = [trial for trial in self.failed if trial.case.cost <= limit]
             untried = [trial for trial in failed if trial not in tried]
-            if not untried:
+            if not untried or sum(trial.case.cost for trial in tried) > DEAREST:
                 return
             # First the smallest, then the one that shows drift, then ever larger ones.
             drifting = [each for each in untried if each.case.statistical and tried]
             tried.append((drifting or untried[len(untried) * len(tried) // (2 * ATTEMPTS) :])[0])
             if support := best_hypothesis(tried[-1], failed, passed):
-                yield _Match(support, tried[-1], self._explained_by(support.hypothesis))
+                yield _Match(support, self._explained_by(support.hypothesis))
 
     def _explained_by(self, hypothesis: Hypothesis) -> list[Trial]:
         trials = self._take(hypothesis.reproduces)
-        if len(self.failed) <= len(trials):  # the rest may be too near their bounds for a match
-            trials += self._take(lambda each: hypothesis.predict(each.case).ratio > 0.7)
+        if len(self.failed) <= len(trials):
+            trials += self._take(lambda each: _too_near_to_tell(hypothesis, each))
         return trials
 
     def _known_mistakes(self, matches: list[_Match]) -> Iterator[Finding]:
-        """Beside a failure that nothing explains, a weak match is more likely part of it."""
-        unexplained = len(self.failed)
-        for support, example, trials in sorted(matches, key=lambda match: -len(match.trials)):
-            hypothesis, count = support.hypothesis, len(trials)
-            firm = support.conclusive and count >= 4 and not support.against
-            if not firm and count < (4 if support.conclusive else 8) * unexplained:
-                self.failed += trials
-                self.resemblances.append(f"on {count} of them it looks as if {hypothesis.message}")
-                continue
-            hints = [*_presets(trials)] if hypothesis.mistake._evidence == "error size" else []
+        # Beside a failure that nothing explains, a weak match is more likely a part of that.
+        while doubtful := [each for each in matches if not self._is_credible(each, matches)]:
+            matches.remove(doubtful[0])
+            self.failed += doubtful[0].trials
+        for support, trials in sorted(matches, key=lambda match: -len(match.trials)):
+            hypothesis = support.hypothesis
+            example = _clearest(trials)
+            smallest, evidence = self._locate(example, trials, hypothesis.reproduces)
+            if hypothesis.mistake._evidence == "error size":
+                evidence = [*preset_hint(trials, self.passed)]  # rounding is in no one place
             if support.against:
-                hints.append("some other probes would show this and pass: it is on one path only")
-                hints += clues.in_common(trials, self.passed)
-            smallest = self._smallest(example, hypothesis.reproduces)
-            finding = _finding(hypothesis.mistake.name, trials, smallest, *hints)
+                evidence.append("other probes would show this and pass: it is on one path only")
+            finding = _finding(hypothesis.mistake.name, trials, smallest, *evidence)
             yield replace(finding, message=hypothesis.message)
 
-    def _layouts(self) -> Iterator[Finding]:
-        def passes_if_plain(trial: Trial) -> bool:
-            plain = replace(trial.case, strides="contiguous")
-            return trial.case.strides != "contiguous" and not self.subject.try_on(plain).fault
-
-        trials = self._take(passes_if_plain)
-        for layout, name in _BY_LAYOUT.items():
-            if example := next((each for each in trials if each.case.strides == layout), None):
-                hints = [_LIMITS_HINT] * (name == "strides_ignored")
-                yield _finding(name, trials, self._smallest(example, passes_if_plain), *hints)
-                return
-
-    def _empty_rows(self) -> Iterator[Finding]:
-        def only_there(trial: Trial) -> bool:
-            if trial.fault != Fault.OUT:
+    def _is_credible(self, match: _Match, matches: Sequence[_Match]) -> bool:
+        support, count = match.support, len(match.trials)
+        if support.hypothesis.mistake._evidence == "error size" and count < 4:
+            return False  # many causes give errors of one size on one or two probes
+        unexplained = [trial for trial in self.failed if not _only_in_empty_rows(trial)]
+        is_firm = support.conclusive and count >= 4 and not support.against
+        if count < 8 * len(unexplained):
+            if not is_firm:
                 return False
-            return not wrong_elements(trial)[1][~trial.case.empty_rows].any()
+            # If it goes wrong on those probes too, but in another way, it is only a near relative.
+            rest = sample(unexplained, FRESH_PROBES)
+            shared = sum(bool(support.hypothesis.predict(each.case).fault) for each in rest)
+            is_everywhere = not support.hypothesis.mistake.features and count > len(unexplained)
+            if 2 * shared > len(rest) and not is_everywhere:
+                return False
+        others = [each.support.hypothesis for each in matches if each is not match]
+        return self._predicts_fresh_probes(support.hypothesis, match.trials, others)
 
-        if trials := self._take(only_there):
-            smallest = self._smallest(trials[0], only_there)
-            is_nan = np.isnan(smallest.results["out"]).any()
-            yield _finding("empty_row_is_nan" if is_nan else "empty_row_not_zero", trials, smallest)
+    def _predicts_fresh_probes(
+        self, hypothesis: Hypothesis, explained: Sequence[Trial], others: Sequence[Hypothesis]
+    ) -> bool:
+        """The hypothesis was chosen to fit some probes. Does it fit new ones of their kind?"""
+        self.experiments.renew()
+        right = wrong = 0
+        for case in self._fresh_probes(explained):
+            trial = self.experiments.run(case)
+            if trial is None or not trial.fault:
+                continue  # the mistake may be on one path only, or need other values
+            if hypothesis.reproduces(trial):
+                right += 1
+            elif not _too_near_to_tell(hypothesis, trial) and not _only_in_empty_rows(trial):
+                wrong += not any(other.predict(trial.case).fault for other in others)
+        return right >= 2 and right >= 8 * wrong
+
+    def _fresh_probes(self, explained: Sequence[Trial]) -> Iterator[Case]:
+        """Each has new values, and two in three are larger in one of their sizes too."""
+        rng, limits = np.random.default_rng(0), self.experiments.limits
+        cheap = [each for each in explained if each.case.cost <= AFFORDABLE] or explained[:1]
+        models = sample(cheap, FRESH_PROBES)
+        for number in range(FRESH_PROBES):
+            case = replace(models[number % len(models)].case, earlier=None)
+            if number % 3 and limits is not None:
+                size = (Size.KEYS, Size.QUERIES, Size.GROUPS, Size.BATCH)[number % 4]
+                longer = size.of(case) + size.step(case, limits) * int(rng.integers(1, 4))
+                case = size.keep(case, range(longer), limits)
+            yield variants.with_fresh_values(case, rng)
 
     def _unknown(self) -> Finding:
         trials = sorted(self.failed, key=lambda trial: trial.case.cost)
-        # The clearest of the small failures, since one near its bound shrinks to nothing.
-        example = next((trial for trial in trials[:8] if trial.ratio > 4), trials[0])
-        smallest = self._smallest(example, lambda each: each.fault == example.fault)
-        hints = [*_presets(trials), *self.resemblances, *clues.in_common(trials, self.passed)]
-        hints += clues.where_wrong(example)
-        if smallest.fault != Fault.LSE:
-            hints += clues.read_back(self.subject, smallest.case)
-        return Finding(None, UNKNOWN, _names(trials), smallest.case, (smallest.detail, *hints))
+        telling = [trial for trial in trials if not _only_in_empty_rows(trial)]
+        example = _clearest(telling)
+        smallest, evidence = self._locate(example, telling, lambda x: x.fault == example.fault)
+        if not self.experiments.out_of_time:
+            evidence = [*preset_hint(trials, self.passed)] or evidence
+        if in_empty_rows := len(trials) - len(telling):
+            evidence.append(
+                f"{in_empty_rows} of these probes are wrong only in rows that see no key"
+            )
+        message = "the result is wrong" if self.experiments.out_of_time else UNKNOWN
+        return Finding(None, message, _names(trials), smallest.case, (smallest.detail, *evidence))
+
+
+def _clearest(trials: Sequence[Trial]) -> Trial:
+    """A cheap trial that shows the mistake well. One near its bound would shrink to nothing."""
+    telling = [trial for trial in trials if not _only_in_empty_rows(trial)] or trials
+    return next((trial for trial in telling[:8] if trial.ratio > CLEAR), telling[0])
 
 
 def _names(trials: Sequence[Trial]) -> tuple[str, ...]:
@@ -195,6 +272,40 @@ def _finding(name: str, trials: Sequence[Trial], example: Trial, *hints: str) ->
     return Finding(name, MISTAKES[name].message, _names(trials), example.case, details)
 
 
+def _too_near_to_tell(hypothesis: Hypothesis, trial: Trial) -> bool:
+    """Whether the mistake shows here too, but rounding or overflow blurs its values."""
+    predicted = hypothesis.predict(trial.case).ratio
+    is_blurred = min(predicted, trial.ratio) < CLEAR or np.inf in (predicted, trial.ratio)
+    is_blurred |= abs(clues.largest_logit(trial)) > BLURRING_LOGIT
+    return predicted > 0.7 and (is_blurred or hypothesis.mistake._evidence == "error size")
+
+
+def _only_in_empty_rows(trial: Trial) -> bool:
+    return trial.fault == Fault.OUT and not wrong_elements(trial)[1][~trial.case.empty_rows].any()
+
+
+def _layout_mistake(case: Case) -> tuple[int, str]:
+    """The mistake that these layouts expose, and its rank: each would fail the later ones too."""
+    layouts = set(case.layouts.values())
+    if layouts == {"fenced"}:
+        return 0, "reads_out_of_bounds"
+    return (2, "offset_overflow") if layouts <= FAR_AXES.keys() else (1, "strides_ignored")
+
+
+def _stale_argument(trial: Trial) -> str | None:
+    """The arguments of the earlier call with which the second call's result would be right."""
+    case, earlier = trial.case, trial.case.earlier
+    assert earlier is not None
+    suspects = {name: replace(case, **{name: getattr(earlier, name)}) for name in "qkv"}
+    for name, value in earlier.options.items():
+        suspects[name] = replace(case, options={**case.options, name: value})
+    suspects |= {"k and v": replace(case, k=earlier.k, v=earlier.v), "arguments": earlier}
+    fitting = (
+        name for name, suspect in suspects.items() if not judge(suspect, trial.results).fault
+    )
+    return next(fitting, None)
+
+
 def _differ(first: Trial, second: Trial) -> bool:
     """Whether the wrong elements of one run are other numbers in another, beyond rounding."""
     if not second.results:
@@ -203,18 +314,3 @@ def _differ(first: Trial, second: Trial) -> bool:
     one, other = first.results[name][wrong], second.results[name][wrong]
     bound = getattr(first.case.expected, f"{name}_bound")[wrong]
     return not np.isclose(one, other, rtol=0.01, atol=2 * bound, equal_nan=True).all()
-
-
-def _presets(trials: Sequence[Trial]) -> Iterator[str]:
-    """Name the tightest preset under which all of these trials would pass."""
-    case = trials[0].case
-    for name, precision in presets(case.q.dtype, case.v.dtype).items():
-        verdicts = []
-        for trial in trials:
-            verdicts.append(passes_under(precision, trial))
-            if verdicts[-1] is False:
-                break
-        else:
-            if any(verdicts):
-                yield f"rounding as early as {name} does would explain this: see precision={name!r}"
-                return

@@ -137,7 +137,8 @@ def _size_mismatch(hypothesis: Hypothesis, trials: Sequence[Trial]) -> float:
     return float(np.mean(1 - pairs.min(1) / pairs.max(1)))
 
 
-def _spread(trials: Sequence[Trial], count: int) -> Sequence[Trial]:
+def sample(trials: Sequence[Trial], count: int) -> Sequence[Trial]:
+    """At most `count` of them, evenly spaced."""
     return trials[:: -(-len(trials) // count) or 1]
 
 
@@ -156,7 +157,7 @@ def best_hypothesis(
 ) -> Support | None:
     """Of the mistakes that reproduce `trial`, the one that agrees best with the other trials."""
     rivals = [each for each in _candidates(trial.case, failed) if each.reproduces(trial)]
-    others = _spread([each for each in failed if each is not trial], WITNESSES)
+    others = sample([each for each in failed if each is not trial], WITNESSES)
     credible = []
     for rival in rivals:
         explained = [trial, *filter(rival.reproduces, others)]
@@ -166,7 +167,7 @@ def best_hypothesis(
         by_output = rival.mistake._evidence == "output"
         if not by_output:  # how rounding builds up over a long row depends on how it is split
             alike = [each for each in alike if each.case.problem.keys <= SHORT_ROW]
-        against = sum(rival.predict(each.case).ratio > 4 for each in _spread(alike, 4 * WITNESSES))
+        against = sum(rival.predict(each.case).ratio > 4 for each in sample(alike, 4 * WITNESSES))
         conclusive = by_output and any(map(_conclusive, explained))
         # A mistake may lie on only one of a kernel's paths, so firm evidence outweighs `against`.
         if len(explained) <= 2 * against and not (conclusive and len(explained) > 2):
@@ -177,7 +178,7 @@ def best_hypothesis(
         particular = len(common.intersection(rival.mistake.features)) / 10
         particular += by_output - 0.5 * (rival.mistake is _ANY_SCALE)
         if not by_output:  # a narrow accumulator allows the others' errors, but makes its own
-            particular -= _size_mismatch(rival, _spread(explained, 6)) / 10
+            particular -= _size_mismatch(rival, sample(explained, 6)) / 10
         score = len(explained) - against + particular
         credible.append(Support(rival, against, conclusive, score))
     return max(credible, key=lambda support: support.score, default=None)

@@ -8,45 +8,72 @@ from typing import Any
 
 import numpy as np
 
+from attnladder.reference.core.band import Band
 from attnladder.reference.core.formats import F16, F32, F64, FORMATS, FP8, Array, DType
-from attnladder.reference.oracle.case import Case
-from attnladder.reference.oracle.contract import Contract, Limits, nearest
-from attnladder.reference.oracle.strides import LAYOUTS
+from attnladder.reference.oracle.case import Case, Shape
+from attnladder.reference.oracle.contract import Contract, Limits
+from attnladder.reference.oracle.strides import LAYOUTS, Strides, layouts_of
 from attnladder.reference.problem import Problem
 
-LONGEST_SQUARE = 1100  # where M must equal N, a long probe would cost N squared
+LONGEST_SQUARE = 1100  # where M must equal N, a long row would cost N squared
 
 Pattern = Callable[["Draft"], None]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A probe, in the sizes that it would like to have."""
+    """A probe, in the sizes that it would like to have. A contract's limits may change them."""
 
     name: str
     queries: int = 35
     keys: int = 131
     inputs: tuple[Pattern, ...] = ()  # applied in turn to normal Q, K and V
     uses: Mapping[str, Any] = field(default_factory=dict)  # feature: its setting, or None for any
-    past: int | str = "end"  # or "any", which is drawn at random
+    past: int | str = "end"  # `past_len`: a number, "end", or "any", which is drawn at random
     batch: int = 1
     heads: tuple[int, int, int] = (2, 2, 2)  # of Q, K and V
     dim: int = 64
     v_dim: int | None = None
     lse: bool = True  # ask for it, if the kernel has it
-    strides: str = "contiguous"
-    convention: str | None = None
-    statistical: bool = False
+    strides: Strides = "contiguous"
+    convention: str | None = None  # as in `Case`
+    statistical: bool = False  # as in `Case`
+    period: int | None = None  # as in `Case`
     twice: bool = False  # follows a call of the same shapes, with other values
+    spare_pages: int = 0  # so many unused pages come first in the pool
 
     def suits(self, contract: Contract) -> bool:
+        """Whether the kernel has the features and takes the strides that this probe needs."""
         q_heads, k_heads, v_heads = self.heads
         needs = set(self.uses)
         if q_heads != k_heads or k_heads != v_heads:
             needs.add("gqa" if k_heads == v_heads else "v_heads")
-        if self.v_dim is not None:
+        if self.v_dim not in (None, self.dim):
             needs.add("v_dim")
-        return needs <= contract.features and contract.limits.strides in LAYOUTS[self.strides]
+        layouts = layouts_of(self.strides).values()
+        return needs <= contract.features and all(
+            contract.limits.strides in LAYOUTS[layout] for layout in layouts
+        )
+
+    def shape(self, limits: Limits) -> Shape:
+        """The sizes nearest to this probe's that the limits allow."""
+        paged = "paged" in self.uses or "paged" in limits.always
+        page_size = self._page_size(limits) if paged else 1
+        keys = min(self.keys, max(self.queries, LONGEST_SQUARE)) if limits.square else self.keys
+        return Shape(
+            min(self.batch, limits.max_batch or self.batch),
+            *limits.heads_near(self.heads),
+            *limits.lengths_near(self.queries, keys, page_size),
+            *limits.head_size_near(self.dim, self.v_dim or self.dim),
+            page_size,
+            self.spare_pages + self.batch * -(-keys // page_size) if paged else 0,
+        )
+
+    def _page_size(self, limits: Limits) -> int:
+        wanted = self.uses.get("paged") or 16
+        longest = min(limits.max_keys or wanted, (limits.square and limits.max_queries) or wanted)
+        fitting = max(longest - longest % limits.page_multiple, 1)
+        return limits.page_size_near(min(wanted, fitting))
 
     def case(self, contract: Contract, seed: int) -> Case:
         rng = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
@@ -54,45 +81,22 @@ class Recipe:
         return replace(case, earlier=Draft(self, contract, rng).finish()) if self.twice else case
 
 
-def fit_lengths(queries: int, keys: int, limits: Limits, page_size: int = 1) -> tuple[int, int]:
-    """The least M and N from these upwards that the kernel takes, or else its largest."""
-
-    def fit(length: int, multiple: int, *caps: int | None) -> int:
-        tiles = min([-(-length // multiple), *(cap // multiple for cap in caps if cap)])
-        if tiles == 0:
-            raise ValueError(f"the limits allow no length: none is a multiple of {multiple}")
-        return tiles * multiple
-
-    key_multiple = math.lcm(limits.key_multiple, page_size)
-    if limits.square:
-        multiple = math.lcm(limits.query_multiple, key_multiple)
-        length = fit(min(keys, LONGEST_SQUARE), multiple, limits.max_queries, limits.max_keys)
-        return length, length
-    return (
-        fit(queries, limits.query_multiple, limits.max_queries),
-        fit(keys, key_multiple, limits.max_keys),
-    )
-
-
 class Draft:
     """A case in the making. Patterns edit `q`, `k`, `v` and `options`; `finish` rounds them."""
 
     def __init__(self, recipe: Recipe, contract: Contract, rng: np.random.Generator) -> None:
         self.recipe, self.contract, self.rng = recipe, contract, rng
-        limits = contract.limits
-        self.uses = {**dict.fromkeys(limits.always), **recipe.uses}
-        self.page_size = 1
+        self.uses = {**dict.fromkeys(contract.limits.always), **recipe.uses}
         if "paged" in self.uses:
             self.uses.setdefault("kv_len", None)
-            self.page_size = limits.page_size_near(self.uses["paged"] or 16)
-        self.queries, self.keys = fit_lengths(recipe.queries, recipe.keys, limits, self.page_size)
-        self.batch, self.heads = recipe.batch, recipe.heads[0]
-        self.dim = nearest(recipe.dim, limits.head_sizes)
-        self.v_dim = nearest(recipe.v_dim or recipe.dim, limits.head_sizes)
+        shape = recipe.shape(contract.limits)
+        self.batch, self.heads = min(shape.batch, recipe.period or shape.batch), shape.heads
+        self.queries, self.keys, self.page_size = shape.queries, shape.keys, shape.page_size
+        self.dim, self.v_dim = shape.dim, shape.v_dim
 
         self.q = self.normal(self.batch, self.heads, self.queries, self.dim)
-        self.k = self.normal(self.batch, recipe.heads[1], self.keys, self.dim)
-        self.v = self.normal(self.batch, recipe.heads[2], self.keys, self.v_dim)
+        self.k = self.normal(self.batch, shape.k_heads, self.keys, self.dim)
+        self.v = self.normal(self.batch, shape.v_heads, self.keys, self.v_dim)
         self.precision = contract.precision
         if (self.precision.probs or contract.dtype) == F16:
             # Probes read out weights that are subnormal in f16. A sound kernel may round those
@@ -103,6 +107,7 @@ class Draft:
         self.spare_k, self.spare_v = 8.0, 100.0  # what unused pages hold
         self.spare_page = 0  # what unused entries of the page table hold
         self.shares_page_0 = False
+        self.shared_pages = 0  # every sequence begins with so many of the first one's pages
         self._choose_lengths()
         self._choose_scores()
         for pattern in recipe.inputs:
@@ -118,10 +123,13 @@ class Draft:
     def scale(self) -> float:
         return float(self.options.get("scale", self.dim**-0.5))
 
+    def bands(self) -> list[Band]:
+        return Problem(self.q, self.k, self.v, **self.options).bands
+
     def unused_keys(self) -> Array:
         """(B, 1, N, 1), True outside the range that a batch's queries see."""
         unused = np.ones((self.batch, 1, self.keys, 1), bool)
-        for batch, band in enumerate(Problem(self.q, self.k, self.v, **self.options).bands):
+        for batch, band in enumerate(self.bands()):
             used = band.keys_for(range(self.queries))
             unused[batch, :, used.start : used.stop] = False
         return unused
@@ -133,7 +141,8 @@ class Draft:
         kv_len = np.full(self.batch, self.keys, np.int32)
         if "kv_len" in self.uses:
             drawn = rng.integers(self.keys // 2 + 1, self.keys + 1, self.batch)
-            kv_len[:] = np.minimum(self.setting("kv_len", drawn), self.keys)
+            least = 0 if self.contract.limits.empty_rows else 1
+            kv_len[:] = np.resize(self.setting("kv_len", drawn), self.batch).clip(least, self.keys)
             if positioned and alignment == "end" and not per_batch:
                 kv_len[:] = kv_len[-1]  # one past_len has to suit every batch
             options["kv_len"] = kv_len
@@ -180,16 +189,19 @@ class Draft:
         table = 1 + self.rng.permutation(self.batch * pages + 1)[1:].reshape(self.batch, pages)
         if self.shares_page_0:
             table[:, pages // 3] = 0
+        table[:, : self.shared_pages] = table[0, : self.shared_pages]
+        first = self.recipe.spare_pages
 
         def pool(cache: Array, spare: float) -> Array:
             _, heads, _, dim = cache.shape
             whole = spare * self.normal(table.size + 2, heads, self.page_size, dim)
             whole[table] = cache.reshape(self.batch, heads, pages, -1, dim).swapaxes(1, 2)
-            return whole
+            return np.pad(_store(whole, self.contract.kv_dtype), [(first, 0), *3 * [(0, 0)]])
 
         self.k, self.v = pool(self.k, self.spare_k), pool(self.v, self.spare_v)
         unused = np.arange(pages) * self.page_size >= self.options["kv_len"][:, None]
-        self.options["page_table"] = np.where(unused, self.spare_page, table).astype(np.int32)
+        table = np.where(unused, self.spare_page, first + table)
+        self.options["page_table"] = table.astype(np.int32)
 
     def finish(self) -> Case:
         recipe, contract, options = self.recipe, self.contract, self.options
@@ -199,7 +211,7 @@ class Draft:
             options["bias"] = options["bias"].astype(self.bias_dtype)
         if "lse" in self.uses or (recipe.lse and "lse" in contract.features):
             options["return_lse"] = True
-        return Case(
+        case = Case(
             recipe.name,
             _store(self.q, contract.dtype),
             _store(self.k, contract.kv_dtype),
@@ -211,8 +223,14 @@ class Draft:
             recipe.statistical,
             contract.limits.empty_rows,
         )
+        if recipe.period is None:
+            return case
+        repeated = case.select(batches=range(recipe.shape(contract.limits).batch))
+        return replace(repeated, period=self.batch)
 
 
 def _store(values: Array, dtype: DType) -> Array:
+    if values.dtype == dtype and dtype not in (F32, F64):
+        return values  # a pool of pages, which is stored already
     largest = min(FORMATS[dtype].largest, FORMATS[F32].largest)
-    return values.clip(-largest, largest).astype(dtype)
+    return values.clip(-largest, largest).astype(dtype, copy=False)

@@ -1,12 +1,13 @@
-"""The probes: which calls a kernel is put through."""
+"""The small probes. Each family aims at one way in which kernels go wrong."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from attnladder.reference.core.formats import FP8
-from attnladder.reference.oracle.contract import FEATURES, Contract, nearest
+from attnladder.reference.oracle.contract import Contract
 from attnladder.reference.oracle.probes import patterns
 from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.probes.patterns import (
@@ -20,32 +21,30 @@ from attnladder.reference.oracle.probes.patterns import (
     spike,
     spread,
 )
-from attnladder.reference.oracle.strides import LAYOUTS
 
 ONE_HEAD = (1, 1, 1)
 WEIGHTS = (comb, spread(2))  # each key rules its column in some row, so every key shows
 MIXTURES = 40
+TINY_BANDS = 60
 
 
-def recipes(contract: Contract, seed: int) -> list[Recipe]:
-    families = (
-        _weights(contract),
-        _sizes(contract),
-        _logits(),
-        _values(contract),
-        _heads(),
-        _positions(),
-        _caches(contract),
-        _masks(),
-        _score_options(),
-        _mixtures(contract, seed),
-        _calls(contract),
-    )
-    return [recipe for family in families for recipe in family if recipe.suits(contract)]
+def small_probes(contract: Contract, seed: int) -> Iterator[Recipe]:
+    yield from _weights(contract)
+    yield from _sizes(contract)
+    yield from _logits()
+    yield from _values(contract)
+    yield from _heads()
+    yield from _positions()
+    yield from _caches(contract)
+    yield from _masks()
+    yield from _score_options()
+    yield from _mixtures(contract, seed)
+    yield from _tiny_bands(contract, seed)
+    yield from _second_calls(contract)
 
 
 def _weights(contract: Contract) -> Iterator[Recipe]:
-    dim = nearest(64, contract.limits.head_sizes)
+    dim = contract.limits.head_size_near(64, 64)[1]
     yield Recipe("normal", 64, 64, lse=False)
     yield Recipe("normal-sharp", 64, 192, (spread(4),))
     yield Recipe("identity", 4, 8, (identity,))
@@ -71,10 +70,12 @@ def _sizes(contract: Contract) -> Iterator[Recipe]:
         yield Recipe(f"edges-{queries}x{keys}", queries, keys, (edges,), heads=ONE_HEAD, dim=dim)
     for keys in 1, 7, 65, 200:  # padding of zeros would outweigh these keys
         yield Recipe(f"ragged-{keys}-low-logits", 5, keys, (comb, shifted(-24)))
-    sizes = contract.limits.head_sizes or (1, 7, 8, 16, 24, 32, 40, 72, 80, 96, 128, 160, 256)
-    for dim in sizes:
-        yield Recipe(f"head-size-{dim}", 18, 70, (spread(3),), dim=dim)
-        yield Recipe(f"head-size-{dim}-weights", 9, 37, WEIGHTS, dim=dim)
+    usual = 1, 7, 8, 16, 24, 32, 40, 48, 72, 80, 88, 96, 100, 112, 128, 160, 192, 224, 256
+    for size in dict.fromkeys(contract.limits.head_sizes or usual):
+        dim, v_dim = (size, None) if isinstance(size, int) else size
+        name = f"head-size-{dim}" if v_dim is None else f"head-size-{dim}x{v_dim}"
+        yield Recipe(name, 18, 70, (spread(3),), dim=dim, v_dim=v_dim)
+        yield Recipe(f"{name}-weights", 9, 37, WEIGHTS, dim=dim, v_dim=v_dim)
     for dim, v_dim in (64, 32), (32, 128), (192, 128), (24, 40):
         yield Recipe(f"head-sizes-{dim}-{v_dim}", 18, 70, (spread(3),), dim=dim, v_dim=v_dim)
 
@@ -124,6 +125,7 @@ def _heads() -> Iterator[Recipe]:
         yield Recipe(f"batch-67-{feature}", 2, 19, WEIGHTS, uses, "any", 67, ONE_HEAD, dim=16)
     # With 6 and 2, unlike 4 and 2, the size of a group is not the count of groups.
     grouped = [(6, 2, 2), (6, 3, 3), (4, 1, 1), (14, 2, 2), (32, 8, 8), (36, 2, 2), (40, 1, 1)]
+    grouped += [(10, 2, 2), (24, 2, 2), (64, 8, 8), (71, 1, 1), (132, 2, 2)]
     for counts in [*grouped, (6, 2, 3), (6, 6, 2), (4, 1, 4)]:
         name = "heads-" + "-".join(map(str, counts))
         yield Recipe(name, 5, 19, (spread(2),), batch=2, heads=counts)
@@ -154,12 +156,11 @@ def _positions() -> Iterator[Recipe]:
     yield Recipe("window-long", 400, 400, WEIGHTS, {"window": (129, 65)}, heads=ONE_HEAD)
     yield Recipe("window-decode", 1, 1100, WEIGHTS, {"window": (300, 0)})
     yield Recipe("window-wide", 3, 4300, (edges,), {"window": (4200, 0)}, heads=ONE_HEAD, dim=16)
-    for feature, setting in ("causal", None), ("window", (5, 1)):  # beyond int16 and f16
-        yield Recipe(
-            f"{feature}-far", 3, 33001, (edges,), {feature: setting}, heads=ONE_HEAD, dim=8
-        )
     yield Recipe("window-anywhere", 9, 50, (comb,), {"window": (4, 2)}, "any", batch=3)
     yield Recipe("window-past-the-keys", 40, 9, (comb,), {"window": (3, 1)}, 0)
+    # A side that is longer than all the keys still hides some from a query far from them.
+    yield Recipe("window-right-outgrows-the-keys", 40, 9, (comb,), {"window": (None, 20)})
+    yield Recipe("window-left-outgrows-the-keys", 40, 9, (comb,), {"window": (20, None)}, 0)
     for window in (3, None), (3, 2), (66, 0):
         uses = {"window": window, **causal}  # type: ignore[dict-item]
         yield Recipe(f"causal-window-{window[0]}-{window[1]}", 40, 140, (comb,), uses, "any")
@@ -183,6 +184,8 @@ def _caches(contract: Contract) -> Iterator[Recipe]:
     for size in limits.page_sizes or usual:
         yield Recipe(f"pages-of-{size}", 9, max(3 * size, 150), WEIGHTS, {"paged": size}, batch=2)
     yield Recipe("page-0-shared", 3, 150, (*WEIGHTS, patterns.page_0), {"paged": None}, batch=2)
+    prefix = *WEIGHTS, patterns.shared_prefix
+    yield Recipe("prefix-shared", 3, 600, prefix, {"paged": None}, batch=3, heads=ONE_HEAD)
     yield Recipe("many-pages", 1, 4400, WEIGHTS, {"paged": 16}, heads=ONE_HEAD)
 
     unused = {
@@ -208,7 +211,7 @@ def _caches(contract: Contract) -> Iterator[Recipe]:
 
 def _masks() -> Iterator[Recipe]:
     for option in "mask", "bias":
-        for axes in "bhmn", "mn", "bn", "bmn", "hmn":
+        for axes in "bhmn", "mn", "bn", "bmn", "hmn", "bhn", "hn":
             yield Recipe(f"{option}-over-{axes}", 9, 37, (comb,), {option: axes}, batch=2)
         yield Recipe(f"{option}-square", 16, 16, (comb,), {option: None})
         yield Recipe(f"{option}-decode", 1, 300, WEIGHTS, {option: None}, batch=2)
@@ -217,6 +220,15 @@ def _masks() -> Iterator[Recipe]:
         for shape in "upper triangle", "first tiles", "last tiles", "all but one", "blocks":
             name = f"{option}-hides-{shape.replace(' ', '-')}"
             yield Recipe(name, 70, 330, (comb, hide(option, shape)), {option: None}, heads=ONE_HEAD)
+        # Whole splits are hidden, and a max of 0 for them would swamp the keys that are left.
+        for shape, queries in product(("left padding", "the middle", "last tiles"), (1, 9)):
+            name = f"{option}-hides-{shape.replace(' ', '-')}-{queries}x2100"
+            inputs = (
+                comb,
+                patterns.rows_apart if queries > 1 else shifted(-150),
+                hide(option, shape),
+            )
+            yield Recipe(name, queries, 2100, inputs, {option: "mn"}, heads=ONE_HEAD)
         for shape in "some rows", "everything":
             yield Recipe(
                 f"{option}-hides-{shape.replace(' ', '-')}",
@@ -224,11 +236,11 @@ def _masks() -> Iterator[Recipe]:
                 convention="empty_row_by_bias" if option == "bias" else None,
             )
     for offset, factor in (200, 1), (-1e4, 1), (-5e4, 100):
-        inputs = comb, patterns.move_bias(offset, factor)
-        yield Recipe(f"bias-at-{offset:g}", 9, 70, inputs, {"bias": None})
+        moved = comb, patterns.move_bias(offset, factor)
+        yield Recipe(f"bias-at-{offset:g}", 9, 70, moved, {"bias": None})
     for shape in "first tiles", "upper triangle":
-        inputs = comb, hide("bias", shape, finite=True)
-        yield Recipe(f"bias-buries-{shape.replace(' ', '-')}", 9, 200, inputs, {"bias": None})
+        buried = comb, hide("bias", shape, finite=True)
+        yield Recipe(f"bias-buries-{shape.replace(' ', '-')}", 9, 200, buried, {"bias": None})
     both = {"mask": None, "bias": None}
     yield Recipe("mask-over-bias", 9, 70, (comb, patterns.bias_lifts_hidden_keys), both)
     yield Recipe("mask-and-causal", 40, 70, (comb,), {"mask": None, "causal": None})
@@ -256,6 +268,8 @@ def _score_options() -> Iterator[Recipe]:
         yield Recipe(f"sinks-at-{sink}-logits-at-{offset}", 3, 70, inputs, {"sinks": sink})
     yield Recipe("sinks-empty-sequence", 3, 70, (), {"sinks": None, "kv_len": (0, 9)}, batch=2)
     yield Recipe("descale", 9, 70, WEIGHTS, {"descale": None}, batch=2, heads=(3, 3, 3))
+    yield Recipe("sinks-on-some-heads", 3, 70, (patterns.some_heads_have_no_sink,), {"sinks": None})
+    yield Recipe("descale-small", 9, 70, (patterns.quantised,), {"descale": None}, batch=2)
     yield Recipe("descale-decode", 1, 600, WEIGHTS, {"descale": None}, batch=2)
     for other in "bias", "scale", "sinks":
         yield Recipe(f"descale-and-{other}", 9, 37, WEIGHTS, {"descale": None, other: None})
@@ -263,10 +277,6 @@ def _score_options() -> Iterator[Recipe]:
 
 
 _CAPPED_BIAS = {"softcap": 1.5, "bias": None}
-
-
-def _keyword_features(contract: Contract) -> list[str]:
-    return [name for name in FEATURES if name in contract.features and FEATURES[name]]
 
 
 def _mixtures(contract: Contract, seed: int) -> Iterator[Recipe]:
@@ -284,26 +294,43 @@ def _mixtures(contract: Contract, seed: int) -> Iterator[Recipe]:
             queries,
             keys * 6 + int(rng.integers(6)),
             (comb, spread(2)) if number % 2 else (spread(3),),
-            {name: None for name in _keyword_features(contract) if rng.random() < share},
+            {name: None for name in contract.option_features if rng.random() < share},
             "any" if number % 3 else "end",
             batch=int(rng.integers(1, 4)),
             heads=heads[rng.integers(len(heads))],
             dim=dim,
             v_dim=v_dim if "v_dim" in contract.features and rng.random() < share else None,
-            lse=False,
+            lse=rng.random() < share,
         )
 
 
-def _calls(contract: Contract) -> Iterator[Recipe]:
-    """What surrounds the arithmetic: memory, and the calls before."""
-    # No other probe has these shapes, so the first of the two calls fills any cache.
+def _tiny_bands(contract: Contract, seed: int) -> Iterator[Recipe]:
+    """Lengths, window sides and positions so small that they often coincide, or pass each other."""
+    rng = np.random.default_rng([seed, 1])
+    declared = [name for name in ("causal", "window", "kv_len") if name in contract.features]
+    sides = [None, None, *range(12)]
+    for number in range(TINY_BANDS * len(declared) // 3):
+        queries, keys = rng.integers(1, [13, 10]).tolist()
+        settings = {
+            "causal": None,
+            "window": (sides[rng.integers(len(sides))], sides[rng.integers(len(sides))]),
+            "kv_len": tuple(rng.integers(1, keys + 1, 2).tolist()),
+        }
+        chosen = [name for name in declared if rng.random() < 0.5] or declared[-1:]
+        uses: dict[str, object] = {name: settings[name] for name in chosen}
+        past = "end" if number % 2 else int(rng.integers(-3, keys + 3))
+        yield Recipe(f"tiny-{number}", queries, keys, (comb,), uses, past, 2, ONE_HEAD, dim=16)
+
+
+def _second_calls(contract: Contract) -> Iterator[Recipe]:
+    """What a call leaves behind. The shapes are unusual ones, so the first call fills a cache."""
     yield Recipe("second-call", 11, 83, (spread(2),), batch=2, twice=True)
-    for number, name in enumerate(_keyword_features(contract)):
+    for number, name in enumerate([*contract.option_features, "lse"]):
         uses = {name: None}
         yield Recipe(
-            f"second-call-{name}", 13, 77 + number, WEIGHTS, uses, "any", batch=2, twice=True
+            f"second-call-{name}", 13, 84 + number, WEIGHTS, uses, "any", batch=2, twice=True
         )
-    for layout in list(LAYOUTS)[1:]:
-        base = Recipe(f"strides-{layout}", 5, 37, (spread(2),), batch=3, strides=layout)
-        yield base
-        yield replace(base, name=f"{base.name}-paged", uses={"paged": None})
+    # The scratch of the splits, of which the second call may use fewer.
+    yield Recipe("second-call-long", 1, 2303, WEIGHTS, twice=True)
+    uses = {"kv_len": None}
+    yield Recipe("second-call-long-kv_len", 1, 2305, WEIGHTS, uses, batch=4, twice=True)

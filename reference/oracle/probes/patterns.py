@@ -29,23 +29,50 @@ def identity(draft: Draft) -> None:
 
 def comb(draft: Draft) -> None:
     """Each key feeds one column. Shuffling the columns makes a misplaced row or tile of V show."""
-    batch, heads, keys, dim = draft.v.shape
-    columns = draft.rng.random((batch, heads, -(-keys // dim), dim)).argsort(3)
-    draft.v[...] = _one(draft) * (
-        columns.reshape(batch, heads, -1, 1)[:, :, :keys] == np.arange(dim)
-    )
+    _comb(draft, draft.v)
+
+
+def _comb(draft: Draft, v: Array) -> None:
+    batch, heads, keys, dim = v.shape
+    columns = draft.rng.random((batch, heads, -(-keys // dim), dim), F32).argsort(3)
+    v[...] = 0
+    np.put_along_axis(v, columns.reshape(batch, heads, -1, 1)[:, :, :keys], _one(draft), 3)
 
 
 def edges(draft: Draft) -> None:
-    """One column each for the keys at the ends, and beside the likely ends of splits."""
-    keys, dim = draft.v.shape[2:]
-    cuts = [keys, 0, *(1 << power for power in range(keys.bit_length() - 1, 6, -1))]
-    cuts += [keys * part // splits for splits in (2, 4, 3, 8) for part in range(1, splits)]
-    beside = [key for cut in cuts for key in (cut - 1, cut) if 0 <= key < keys]
-    chosen = list(dict.fromkeys([*beside, *map(int, draft.rng.integers(keys, size=(dim,)))]))[:dim]
-    draft.v[...] = 0
-    draft.v[:, :, chosen, range(len(chosen))] = _one(draft)
+    """One column each for the keys beside the ends of what is visible, and of likely splits."""
+    _edges(draft, draft.v)
     draft.q[:, :, 1::2] = 0  # the sum of these rows is N, which f16 may not hold
+
+
+def _edges(draft: Draft, v: Array) -> None:
+    keys, dim = v.shape[2:]
+    v[...] = 0
+    for batch, band in enumerate(draft.bands()):
+        first, last = (band.keys_for(range(row, row + 1)) for row in (0, draft.queries - 1))
+        cuts = [last.stop, last.start, first.stop, first.start, band.kv_len]
+        cuts += [1 << power for power in range(keys.bit_length() - 1, 6, -1)]
+        cuts += [last.stop * part // splits for splits in (2, 4, 3, 8) for part in range(1, splits)]
+        beside = [key for cut in cuts for key in (cut - 1, cut) if 0 <= key < keys]
+        anywhere = draft.rng.integers(keys, size=(dim,)).tolist()
+        chosen = list(dict.fromkeys([*beside, *anywhere]))[:dim]
+        v[batch][:, chosen, range(len(chosen))] = _one(draft)
+
+
+def many_at_once(draft: Draft) -> None:
+    """Several patterns side by side, for a probe that is too large to run once with each.
+
+    A quarter of V's columns are `edges`, half are a `comb`, and the rest stay normal. Each row of
+    logits is nearly flat or is sharp, and lies near 0, far below it or far above it.
+    """
+    quarter = draft.v_dim // 4
+    _comb(draft, draft.v[..., quarter : draft.v_dim - quarter])
+    if quarter:
+        _edges(draft, draft.v[..., :quarter])
+    rows = (*draft.q.shape[:3], 1)
+    draft.q *= draft.rng.choice([0.3, 2, 2, 4], rows)
+    signs = np.resize([-1, 0, 0, 1, 0], math.prod(rows))
+    _add_to_scores(draft, draft.rng.permutation(signs).reshape(rows), np.full(draft.keys, 120.0), 8)
 
 
 def positive(draft: Draft) -> None:
@@ -73,11 +100,13 @@ def flat(draft: Draft) -> None:
         draft.precision = replace(draft.precision, probs="bf16", probs_scale=None)
 
 
-def _add_to_scores(draft: Draft, per_query: Array | float, per_key: Array) -> None:
-    """Give every other channel over to adding `per_query * per_key` to the scores."""
-    product = per_key / (draft.scale * draft.q[..., ::2].shape[3])
+def _add_to_scores(draft: Draft, per_query: Array | float, per_key: Array, step: int = 2) -> None:
+    """Give one channel in every `step` over to adding `per_query * per_key` to the scores."""
+    q, k = draft.q[..., ::step], draft.k[..., ::step]
+    product = per_key / (draft.scale * q.shape[3])
+    # Q and K each take about the square root, so that neither leaves a narrow format's range.
     balance = 2.0 ** round(math.log2(max(np.abs(product).max(), 1e-3)) / 2)
-    draft.q[..., ::2], draft.k[..., ::2] = per_query * balance, product[:, None] / balance
+    q[...], k[...] = per_query * balance, product[:, None] / balance
 
 
 def shifted(offset: float) -> Pattern:
@@ -135,9 +164,16 @@ def lopsided(draft: Draft) -> None:
 def zeros(draft: Draft) -> None:
     """Zeros of both signs, and whole rows of them. The byte of -0 is NaN in e4m3fnuz."""
     for array in draft.q, draft.k, draft.v:
-        array *= (draft.rng.random(array.shape) < 0.7) & (np.arange(array.shape[2]) % 5 > 0)[
-            :, None
-        ]
+        array *= draft.rng.random(array.shape) < 0.7
+        array[:, :, ::5] *= 0
+
+
+def quantised(draft: Draft) -> None:
+    """As a quantiser leaves them: the values fill FP8's range, and the descales are small."""
+    for name in "qkv":
+        if f"{name}_descale" in draft.options:
+            getattr(draft, name)[...] *= 48
+            draft.options[f"{name}_descale"] /= 48
 
 
 def every_byte(draft: Draft) -> None:
@@ -173,6 +209,26 @@ def page_0(draft: Draft) -> None:
     draft.shares_page_0 = True
 
 
+def shared_prefix(draft: Draft) -> None:
+    """The sequences begin with the same pages, as requests with one system prompt do."""
+    draft.shared_pages = draft.keys // draft.page_size // 2
+
+
+def same_along(axis: int, *names: str) -> Pattern:
+    """These arrays are equal in every batch (axis 0) or head (axis 1), so they can be expanded."""
+
+    def pattern(draft: Draft) -> None:
+        for name in names:
+            array = draft.options[name] if name in draft.options else getattr(draft, name)
+            array[...] = array.take([0], axis)
+
+    return pattern
+
+
+def some_heads_have_no_sink(draft: Draft) -> None:
+    draft.options["sinks"][::2] = -np.inf
+
+
 def hide(option: str, shape: str, *, finite: bool = False) -> Pattern:
     """Hide a region of the scores, by the mask, or a bias of -inf or the least finite value."""
 
@@ -185,6 +241,8 @@ def hide(option: str, shape: str, *, finite: bool = False) -> Pattern:
             "first tiles": j < draft.keys - 1 - i % 70,
             "last tiles": j > i % 70,
             "all but one": j != draft.rng.integers(draft.keys, size=i.shape),
+            "left padding": j < 2 * draft.keys // 3,
+            "the middle": (j >= 4) & (j < draft.keys - 1 - i % 70),
             "blocks": blocks[i // 32, j // 32],
             "some rows": i % 3 == 1 % draft.queries,
             "everything": i >= 0,

@@ -1,15 +1,18 @@
 """`attnladder check`: the oracle, from a shell."""
 
-import importlib
 import json
 import os
+import re
 import runpy
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import fields
 from enum import StrEnum
 from functools import reduce
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +21,7 @@ from attnladder import adapters, checking
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.contract import FEATURES, Limits
+from attnladder.reference.oracle.probes.shapes import SIZES
 
 
 class Signature(StrEnum):
@@ -28,6 +32,8 @@ class Signature(StrEnum):
     onnx_attention = "onnx_attention"
 
 
+_STAGES = [field.name for field in fields(Precision)]
+_LIMITS = [field.name for field in fields(Limits)]
 _LISTS = ("head_sizes", "page_sizes", "always")
 
 
@@ -52,8 +58,21 @@ def check(
         Signature, typer.Option(help="Whose arguments the kernel takes.")
     ] = Signature.attention,
     arrays: Annotated[str, typer.Option(help="numpy, torch, torch:cuda, jax or cupy.")] = "numpy",
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on notes too.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail on notes, and if undetermined.")
+    ] = False,
     seed: Annotated[int, typer.Option(help="Of the probes.")] = 0,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="Your own sizes, once for each: heads=8,queries=1,keys=9000,dim=128."),
+    ] = None,
+    budget: Annotated[float | None, typer.Option(help="Seconds.")] = None,
+    fail_fast: Annotated[
+        bool, typer.Option("--fail-fast", help="Stop at the first failure.")
+    ] = False,
+    isolate: Annotated[
+        bool, typer.Option("--isolate", help="Use a child process, to survive crashes and hangs.")
+    ] = False,
     save: Annotated[
         Path | None, typer.Option(help="Write the first failure's smallest case to this .npz.")
     ] = None,
@@ -66,9 +85,10 @@ def check(
     names = [name.strip() for group in features or () for name in group.split(",") if name.strip()]
     is_preset = precision is not None and len(precision) == 1 and "=" not in precision[0]
     declared = (
-        precision[0] if precision and is_preset else _settings("--precision", precision, Precision)
+        precision[0] if precision and is_preset else _settings("--precision", precision, _STAGES)
     )
-    limits = _settings("--limit", limit, Limits)
+    limits = _settings("--limit", limit, _LIMITS)
+    shapes = [_settings("--shape", sizes.split(","), SIZES) for sizes in shape or ()]
     if save is not None and not save.parent.is_dir():
         raise ArgumentError(f"--save is {save}, but there is no folder {save.parent}")
 
@@ -78,7 +98,7 @@ def check(
             kernel = getattr(adapters, f"from_{signature}")(kernel)
             supported = kernel.features
         if replay is not None:
-            report = checking.replay(kernel, replay, arrays=arrays, strict=strict)
+            report = checking.replay(kernel, replay, arrays=arrays, strict=strict, isolate=isolate)
         else:
             report = checking.check(
                 kernel,
@@ -90,11 +110,15 @@ def check(
                 arrays=arrays,
                 strict=strict,
                 seed=seed,
+                shapes=shapes,
+                budget=budget,
+                fail_fast=fail_fast,
+                isolate=isolate,
             )
     print(json.dumps(report.as_dict(), indent=2) if as_json else report)
-    if not report.ok:
-        if save is not None:
-            report.failures[0].case.save(save)
+    if save is not None and not report.ok:
+        report.failures[0].case.save(save)
+    if not report.ok or (strict and not report.complete):
         raise typer.Exit(1)
 
 
@@ -105,21 +129,19 @@ def _load(target: str) -> Any:
     is_file = source.endswith(".py")
     sys.path.insert(0, str(Path(source).resolve().parent) if is_file else os.getcwd())
     try:
-        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+        module = SimpleNamespace(**runpy.run_path(source)) if is_file else import_module(source)
     except (Exception, SystemExit) as error:  # a script may exit with 0, which means a pass
         raise ArgumentError(f"cannot import {source}: {type(error).__name__}: {error}") from None
-    first, *rest = function.split(".")
     try:
-        kernel = reduce(getattr, rest, names[first])
-    except (KeyError, AttributeError):
+        kernel = reduce(getattr, function.split("."), module)
+    except AttributeError:
         raise ArgumentError(f"{source} has no {function!r}") from None
     if not callable(kernel):
         raise ArgumentTypeError(f"{target} is not a function")
     return kernel
 
 
-def _settings(option: str, assignments: list[str] | None, of: type[Limits | Precision]) -> Any:
-    known = [field.name for field in fields(of)]
+def _settings(option: str, assignments: list[str] | None, known: Sequence[str]) -> Any:
     settings: dict[str, Any] = {}
     for assignment in assignments or ():
         name, equals, text = assignment.partition("=")
@@ -133,8 +155,10 @@ def _settings(option: str, assignments: list[str] | None, of: type[Limits | Prec
 
 
 def _value(text: str) -> Any:
-    """A number, true or false; or else a word."""
+    """A number, true or false; a pair of head sizes such as 192x128; or else a word."""
+    if pair := re.fullmatch(r"(\d+)x(\d+)", text):
+        return int(pair[1]), int(pair[2])
     try:
         return json.loads(text.lower())
-    except ValueError:
+    except json.JSONDecodeError:
         return text

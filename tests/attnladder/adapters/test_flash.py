@@ -105,6 +105,7 @@ def test_a_refused_call_leaves_the_cache_alone():
 @pytest.mark.parametrize(
     "name", [pytest.param("flash_attn_func", marks=pytest.mark.slow), "flash_attn_with_kvcache"]
 )
+@pytest.mark.usefixtures("light_probes")
 def test_ours_passes_through_both_directions(name):
     def only_contiguous(q, k, v, **options):
         assert all(array.flags.c_contiguous for array in (q, k, v))
@@ -138,6 +139,7 @@ def like_flash_attention_2(q, k_cache, v_cache, block_table=None, **options):
     return flash_attn_with_kvcache(q, k_cache, v_cache, block_table=block_table, **options)
 
 
+@pytest.mark.usefixtures("light_probes")
 def test_the_probes_keep_to_the_limits_of_the_library():
     kernel = adapters.from_flash_attn_with_kvcache(like_flash_attention_2)
     limits = {"head_sizes": [32], "max_keys": 1024, "max_queries": 64}

@@ -78,6 +78,7 @@ def test_onnx_runtime_in_f16_needs_its_preset_and_the_report_says_so():
     al.check(kernel, dtype="f16", precision="onnxruntime").raise_if_failed()
 
 
+@pytest.mark.usefixtures("light_probes")
 def test_ours_passes_through_both_directions():
     kernel = from_onnx_attention(onnx_attention)
     al.check(kernel, dtype="f32", features=kernel.features, strict=True).raise_if_failed()

@@ -51,6 +51,7 @@ def test_dropout_and_ungrouped_heads_are_refused():
         scaled_dot_product_attention(*qkv(4, kv_heads=2))
 
 
+@pytest.mark.usefixtures("light_probes")
 def test_a_wrong_alignment_is_named_through_the_adapter():
     def bottom_right(q, k, v, is_causal=False):
         return al.attention(q, k, v, causal=is_causal, past_len="end")

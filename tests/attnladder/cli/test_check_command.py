@@ -11,7 +11,16 @@ def top_left(q, k, v, causal=False, past_len=None):
     print("[bold]noise")
     return al.attention(q, k, v, causal=causal, past_len=0)
 """
-SMALL = "--limit", "max_keys=70", "--limit", "head_sizes=16,32"
+SMALL = (
+    "--limit",
+    "max_keys=70",
+    "--limit",
+    "head_sizes=16,32",
+    "--limit",
+    "max_queries=9",
+    "--limit",
+    "max_batch=3",
+)
 
 
 @pytest.fixture
@@ -41,6 +50,14 @@ def test_a_kernel_of_another_signature_passes(check):
     options = "--signature", "flash_attn_func", "--features", "all", "--precision", "probs=f32"
     ran = check(target, "--dtype", "bf16", *options, *SMALL)
     assert (ran.returncode, ran.stdout[:6]) == (0, "passed")
+
+
+def test_a_shape_comes_first_and_a_run_that_is_cut_short_fails_only_if_strict(check):
+    own = "--features", "causal", "--shape", "queries=2,keys=9,dim=24", "--fail-fast", "--isolate"
+    ran = check("kernels:top_left", *own, "--limit", "head_sizes=24x24", "--json")
+    assert json.loads(ran.stdout)["failures"][0]["probes"] == ["shape-1x1x1x2x9x24-causal"]
+    ran = check("attnladder:attention", "--budget", "0", "--strict")
+    assert (ran.returncode, ran.stdout[:12]) == (1, "UNDETERMINED")
 
 
 @pytest.mark.parametrize(

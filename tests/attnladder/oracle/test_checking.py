@@ -10,12 +10,15 @@ import attnladder as al
 from attnladder import checking
 from attnladder.reference.core.formats import BF16, F16
 from attnladder.reference.online import online
-from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.contract import FEATURES, declare
+from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.trial import judge
 from attnladder.reference.problem import Problem
 from support.kernels import two_passes
 
 SMALL = {"max_keys": 300, "max_queries": 130}  # keeps these tests quick
+TINY = {"max_keys": 20, "max_queries": 5, "max_batch": 2, "max_heads": 2}
+pytestmark = pytest.mark.usefixtures("light_probes")
 
 
 def check(kernel, dtype="f32", **arguments):
@@ -60,8 +63,8 @@ def test_an_unknown_mistake_is_called_that_and_described():
     (finding,) = check(blind).failures
     assert finding.mistake is None
     assert "no known mistake reproduces it" in finding.message
-    assert "key 200 is visible, but has no weight" in str(finding)
-    assert "N is at least" in str(finding)
+    assert "visible but given no weight: key 200" in str(finding)
+    assert "it starts at 201 keys" in str(finding)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +83,7 @@ def test_an_unknown_mistake_is_called_that_and_described():
     ],
 )
 def test_a_misbehaving_kernel_is_a_finding(kernel, mistake, words):
-    finding = check(kernel, limits={"max_keys": 20, "max_queries": 5}).failures[0]
+    finding = check(kernel, limits=TINY).failures[0]
     assert finding.mistake == mistake
     assert words in str(finding)
 
@@ -117,9 +120,9 @@ def altering(name, change):
     ],
 )
 def test_a_mistake_that_needs_a_particular_call_has_its_probe(name, feature, kernel):
-    (probe,) = (each for each in al.probes(dtype="bf16", features=[feature]) if repr(each) == name)
-    assert probe(al.attention)
-    case = probe._recipe.case(probe._contract, 0)
+    contract = declare("bf16", features=[feature])
+    (case,) = (each.case(contract, 0) for each in recipes(contract, 0) if each.name == name)
+    assert al.replay(al.attention, case).verdict == "pass"
     assert judge(case, {"out": kernel(case.q, case.k, case.v, **case.options)}).fault == "out"
 
 
@@ -180,7 +183,9 @@ def test_only_the_declared_feature_is_used(feature):
         return al.attention(q, k, v, **options)
 
     limits = {"max_keys": 16, "max_queries": 3, "head_sizes": (8, 16), "page_sizes": 4}
-    check(spy, features=[feature], limits=limits).raise_if_failed()
+    check(
+        spy, features=[feature], limits={**limits, "max_batch": 2, "max_heads": 6}
+    ).raise_if_failed()
     implied = {"causal": {"past_len"}, "window": {"past_len"}, "paged": {"kv_len"}}
     assert seen == set(FEATURES[feature]) | implied.get(feature, set())
 
@@ -191,6 +196,7 @@ def test_only_the_declared_feature_is_used(feature):
     [
         al.Limits(query_multiple=4, key_multiple=24, max_keys=100, max_queries=9, alignment="end"),
         al.Limits(square=True, key_multiple=16, max_keys=70, alignment="start", always=["causal"]),
+        al.Limits(max_keys=40, max_queries=9, max_batch=2, max_heads=4, empty_rows=False),
         al.Limits(max_queries=1, max_keys=64, page_sizes=(8,), strides="rows", always=["paged"]),
     ],
 )
@@ -207,6 +213,9 @@ def test_limits_hold_in_every_call_even_while_shrinking(limits, broken):
         queries, keys = q.shape[2], k.shape[2] * len(options.get("page_table", [[0]])[0])
         assert queries % limits.query_multiple == keys % limits.key_multiple == 0
         assert keys <= limits.max_keys
+        assert len(q) <= (limits.max_batch or np.inf)
+        assert q.shape[1] <= (limits.max_heads or np.inf)
+        assert limits.empty_rows or np.all(options.get("kv_len", 1))
         assert queries == keys if limits.square else queries <= limits.max_queries
         assert all(FEATURES[name][0] in options for name in limits.always)
         assert limits.strides == "any" or k.strides[3] == 4 or k.shape[3] == 1
@@ -225,6 +234,13 @@ def test_limits_hold_in_every_call_even_while_shrinking(limits, broken):
         ({"limits": {"alignment": "top"}}, ValueError, "any, start, end"),
         ({"limits": {"key_multiple": 64, "max_keys": 8}}, ValueError, "allow no length"),
         ({"limits": 64}, TypeError, "must be a Limits"),
+        ({"limits": {"head_sizes": [(1, 2, 3)]}}, ValueError, "a size or a pair"),
+        ({"precision": {"sums": "f16"}}, TypeError, "precision has no 'sums'"),
+        ({"shapes": [{"keys": 9}]}, ValueError, "lacks 'queries'"),
+        ({"shapes": [{"queries": 1, "keys": 9, "d": 8}]}, ValueError, "no size 'd'"),
+        ({"shapes": [{"queries": 1, "keys": 999}]}, ValueError, "which the limits rule out"),
+        ({"shapes": [{"queries": 1, "keys": 9, "heads": 4, "kv_heads": 2}]}, ValueError, "'gqa'"),
+        ({"budget": -1}, ValueError, "cannot be negative"),
         ({"seed": -1}, ValueError, "negative"),
         ({"kernel": "flash"}, TypeError, "must be a function"),
     ],
@@ -237,7 +253,7 @@ def test_bad_arguments_are_named(arguments, error, message):
 def test_only_a_long_run_shows_progress(monkeypatch, capsys):
     for seconds, speaks in (1e9, False), (0, True):
         monkeypatch.setattr(checking, "QUIET_SECONDS", seconds)
-        check(al.attention, limits={"max_keys": 4, "max_queries": 4})
+        check(al.attention, limits=TINY)
         assert ("probe 2 of" in capsys.readouterr().err) == speaks
 
 
@@ -250,5 +266,5 @@ def test_probes_are_pytest_parameters(probe, request):
 
 
 def test_probes_have_names_of_their_own():
-    names = [str(probe) for probe in al.probes(dtype="e4m3fn", features=FEATURES)]
+    names = [recipe.name for recipe in recipes(declare("e4m3fn", features=FEATURES), 0)]
     assert len(set(names)) == len(names)

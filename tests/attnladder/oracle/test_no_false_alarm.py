@@ -22,15 +22,14 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("rung", "dtypes", "seed"),
     [
-        pytest.param(
-            rung, dtypes, seed, marks=() if (rung, seed) in [("cpu", 0), ("cpu", 6)] else slow
-        )
+        pytest.param(rung, dtypes, seed, marks=() if (rung, seed) == ("cpu", 6) else slow)
         for rung in GENERAL_RUNGS
         for seed, dtypes in enumerate(DTYPES)
         if rung != "exact" or seed == 0
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("light_probes")
 def test_every_rung_in_strict_mode(rung, dtypes, seed, monkeypatch):
     if dtypes != ("f16", "e4m3fn"):  # tracing is most of the emulator's time; one mixed pair has it
         emulate_untraced(monkeypatch)
@@ -49,6 +48,7 @@ def test_every_rung_in_strict_mode(rung, dtypes, seed, monkeypatch):
 @slow
 @pytest.mark.parametrize("dtype", [*HALVES_AND_SINGLE, "e4m3fn"])
 @pytest.mark.parametrize("kernel", SOUND)
+@pytest.mark.usefixtures("light_probes")
 def test_sound_kernels_in_other_styles(kernel, dtype):
     features = FEATURES if dtype == "f32" else ["causal", "sinks", "lse"]
     for more in SEEDS:

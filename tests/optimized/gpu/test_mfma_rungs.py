@@ -33,6 +33,7 @@ def config(qk=None, pv=None, **tiles):
         *(slow(f"hip-{v}mfma-fp8", "e4m3fnuz", None, n) for v in ("", "v") for n in (64, 128)),
     ],
 )
+@pytest.mark.usefixtures("light_probes")
 def test_strict_check(rung, dtype, kv_dtype, block_q):
     al.check(
         partial(al.attention, rung=rung, config=config(block_q=block_q)),

@@ -38,6 +38,7 @@ def run(rung, arrays, edit=None, tiles=None, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("rung", "dtype", "kv_dtype"), nvidia.DTYPES)
+@pytest.mark.usefixtures("light_probes")
 def test_strict_check(rung, dtype, kv_dtype, monkeypatch):
     emulate_untraced(monkeypatch)  # for time; every other test here is traced
     nvidia.check_strictly(rung, dtype, kv_dtype)
@@ -136,6 +137,7 @@ def test_the_rings_have_any_number_of_stages(rung, consumers, stages):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("light_probes")
 def test_narrow_sums_that_are_not_declared_point_to_their_preset(monkeypatch):
     emulate_untraced(monkeypatch)
     kernel, limits = partial(al.attention, rung=WGMMA_FP8), al.Limits(head_sizes=(64,))

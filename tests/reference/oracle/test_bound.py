@@ -200,6 +200,15 @@ def test_equal_terms_may_all_round_the_same_way():
         assert max(ratios(problem, Precision(), out, lse)) <= 1
 
 
+def test_nearly_equal_terms_round_the_same_way_too():
+    q, k, v = qkv(1, 8, 32768)
+    k, v = k[:, :, :1] + k / 1e6, v[:, :, :1] + v / 1e6
+    assert (
+        max(ratios(Problem(q, k, v), Precision(), *one_key_at_a_time(q, k, v, return_lse=True)))
+        <= 1
+    )
+
+
 def test_equal_weights_alone_or_equal_values_alone_do_not_widen_the_bound():
     q, k, v = qkv(1, 8, 4096)
     for arrays in (0 * q, k, 1 + abs(v)), (q / 100, k, np.ones_like(v)):

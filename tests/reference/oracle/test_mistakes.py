@@ -1,5 +1,7 @@
 """The library of mistakes, and bugs from outside it, against `check`."""
 
+from itertools import chain
+
 import pytest
 
 import attnladder as al
@@ -7,8 +9,9 @@ from attnladder.reference.core.formats import BF16, E4M3FN, F16, F32
 from attnladder.reference.oracle.contract import FEATURES, declare
 from attnladder.reference.oracle.diagnosis.hypotheses import Hypothesis
 from attnladder.reference.oracle.mistakes.flash import Flash
+from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.probes.draft import Recipe
-from attnladder.reference.oracle.scoring import diagnose, probe_cases, usual_tests
+from attnladder.reference.oracle.scoring import diagnose, light_cases, usual_tests
 from attnladder.reference.oracle.trial import Subject
 from support.cases import random_case
 from support.mutants import MUTANTS, gpu_style, mutant
@@ -91,6 +94,7 @@ def test_bugs_from_outside_the_library_are_caught(name):
 
 
 def passes_every_probe(kernel, features):
-    subject = Subject(kernel)
-    cases = (case for case in probe_cases(F16, features, 0) if not case.convention)
-    return not any(subject.try_on(case).fault for case in cases)
+    contract, light = declare(F16, features=features), light_cases(F16, features, 0)
+    heavy = (recipe.case(contract, 0) for recipe in recipes(contract, 0)[len(light) :])
+    cases = (case for case in chain(light, heavy) if not case.convention)
+    return not any(Subject(kernel).try_on(case).fault for case in cases)

@@ -1,0 +1,61 @@
+"""What a check did not cover, in sentences. A pass means little without them."""
+
+from collections.abc import Iterator, Sequence
+
+from attnladder.reference.core.formats import short_name
+from attnladder.reference.oracle.case import Shape
+from attnladder.reference.oracle.contract import FEATURES, Contract
+
+NAMES_SHOWN = 2
+
+
+def probes_left_out(
+    stopped_because: str, skipped: Sequence[str], blind: Sequence[str]
+) -> Iterator[str]:
+    if stopped_because:
+        yield f"the remaining probes were not run, because {stopped_because}"
+    if skipped:
+        yield f"{_some(skipped)} were skipped, because they overflow the declared precision"
+    if blind:
+        yield f"{_some(blind)} decide nothing: in this precision, half the right answer passes"
+
+
+def _some(names: Sequence[str]) -> str:
+    return f"{len(names)} probes, such as {' and '.join(names[:NAMES_SHOWN])},"
+
+
+def sizes_not_reached(shapes: Sequence[Shape]) -> Iterator[str]:
+    if not shapes:
+        return
+    most = Shape(*map(max, zip(*shapes, strict=True)))
+    largest = max(shapes, key=lambda shape: shape.queries * shape.keys)
+    pages = f", {most.pages:,} pages" if most.pages else ""
+    yield (
+        f"no probe went beyond {most.batch:,} batches, {most.heads:,} heads, {most.queries:,} "
+        f"queries, {most.keys:,} keys{pages} or a head size of {most.dim}, and the largest matrix "
+        f"of scores was {largest.queries:,} x {largest.keys:,}; add your own sizes with `shapes`"
+    )
+
+
+def not_declared(contract: Contract) -> Iterator[str]:
+    limits = contract.limits
+    if missing := [name for name in FEATURES if name not in contract.features]:
+        yield f"these features were not declared: {', '.join(missing)}"
+    ruled_out = {
+        "other head sizes": limits.head_sizes is not None,
+        "other page sizes": "paged" in contract.features
+        and (limits.page_sizes is not None or limits.page_multiple > 1),
+        "other lengths than whole tiles": limits.query_multiple * limits.key_multiple > 1,
+        "M that differs from N": limits.square,
+        f"queries that do not stand at the {limits.alignment} of the keys": (
+            limits.alignment != "any" and bool(contract.features & {"causal", "window"})
+        ),
+        "arrays that are not contiguous": limits.strides == "contiguous",
+        "a last axis that is not contiguous": limits.strides == "rows",
+        "rows that see no key": not limits.empty_rows,
+        f"calls without {' and '.join(limits.always)}": bool(limits.always),
+    }
+    if any(ruled_out.values()):
+        yield f"the limits rule out {'; '.join(what for what in ruled_out if ruled_out[what])}"
+    dtypes = f"Q in {short_name(contract.dtype)} and K and V in {short_name(contract.kv_dtype)}"
+    yield f"only the forward pass was probed, with {dtypes}, and without dropout"

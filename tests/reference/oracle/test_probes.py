@@ -1,0 +1,56 @@
+"""The probes reach the sizes, and the combinations, at which real kernels change path."""
+
+from itertools import combinations, product
+
+import numpy as np
+import pytest
+
+from attnladder.reference.oracle.contract import FEATURES, declare
+from attnladder.reference.oracle.probes import recipes
+from attnladder.reference.oracle.probes.covering import covering_rows
+from attnladder.reference.oracle.strides import layouts_of
+
+
+def test_a_covering_design_holds_every_pair_in_few_rows():
+    factors = {name: range(count) for name, count in zip("abcde", (6, 5, 4, 2, 2), strict=True)}
+    pairs = list(combinations(factors, 2))
+    rows = list(covering_rows(factors, pairs, np.random.default_rng(0)))
+    for one, other in pairs:
+        assert {(row[one], row[other]) for row in rows} == {*product(factors[one], factors[other])}
+    assert len(rows) < 45  # of 480 combinations
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("features", [["causal", "gqa"], FEATURES], ids=["two", "all"])
+def test_groups_and_head_sizes_meet_long_rows(features, seed):
+    contract = declare("f16", features=features)
+    probes = [(each.shape(contract.limits), each) for each in recipes(contract, seed)]
+    long = [shape for shape, _ in probes if shape.keys > 512]
+    groups = {shape.heads // shape.k_heads for shape in long}
+    assert groups >= {1, 2, 4, 8, 16}
+    assert groups & {3, 5, 7}
+    assert {shape.dim for shape in long} >= {32, 64, 80, 96, 128, 256}
+    assert any(x.queries == x.keys == 1024 and "causal" in each.uses for x, each in probes)
+
+
+def test_each_array_has_strides_of_its_own_and_lies_far_in():
+    contract = declare("f16", features=FEATURES)
+    layouts = [layouts_of(recipe.strides) for recipe in recipes(contract, 0)]
+    for name in "q", "k", "v", "mask", "bias":
+        assert {name: "sliced"} in layouts
+        assert {each.get(name) for each in layouts} >= {"far", "far-heads", "far-rows"}
+
+
+def test_every_count_passes_16_bits():
+    contract = declare("f16", features=["paged"])
+    shapes = [recipe.shape(contract.limits) for recipe in recipes(contract, 0)]
+    for count in (x.queries for x in shapes), (x.pages for x in shapes):
+        assert max(count) > 1 << 16
+    assert max(shape.batch * shape.heads for shape in shapes) > 1 << 16
+    assert max(shape.keys for shape in shapes) > 1 << 20
+
+
+def test_a_pair_of_head_sizes_is_kept_together():
+    contract = declare("f16", limits={"head_sizes": [64, (192, 128)]})
+    shapes = [recipe.shape(contract.limits) for recipe in recipes(contract, 0)]
+    assert {(shape.dim, shape.v_dim) for shape in shapes} == {(64, 64), (192, 128)}
