@@ -12,12 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from attnladder.reference.backward import tiled_backward
+from attnladder.reference.core.backward_problem import BackwardProblem, Gradients
 from attnladder.reference.core.errors import RefusalError
 from attnladder.reference.core.formats import F64, FORMATS, Array, DType, store_as
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
-from attnladder.reference.core.scores import cap, finite_or_zero, logits
+from attnladder.reference.core.rung import TRAINING_FORMATS, USUAL_OPTIONS, Backward, Rung
+from attnladder.reference.core.scores import cap, finite_or_zero, logits, visible_sum
 from attnladder.reference.problem import Problem, Result
 
 SCORES_PER_BLOCK = 1 << 17
@@ -119,23 +121,17 @@ def _attend(
     row_sum = weights.sum(axis=1, keepdims=True) + np.exp(sink - shift)
     row_sum[row_sum == 0] = 1  # an empty row then gives out 0 and lse -inf
     probs = weights / row_sum
-    out = _weighted_sum(probs, v, masked)
+    out = visible_sum(probs, v, masked)
     return Block(index, keys, q, k, v, scale, sink, scores, masked, row_max, row_sum, probs, out)
 
 
-def _weighted_sum(probs: Array, v: Array, masked: Array) -> Array:
-    """`probs @ v`, except that NaN or infinity in V reaches only the rows that see its key.
-
-    A hidden key has weight 0, but 0 * NaN is NaN, so the plain product would spoil every row.
-    """
-    out: Array = probs @ v
-    finite = np.isfinite(v)
-    if finite.all():
-        return out
-    visible = (masked != -np.inf).astype(F64)  # (rows, keys)
-    bad_values_seen = visible @ ~finite  # (rows, Dv): a count for each element of the result
-    without_bad_values = probs @ np.where(finite, v, 0)
-    return np.where(bad_values_seen > 0, out, without_bad_values)
+def exact_backward(problem: BackwardProblem) -> Gradients:
+    """The gradients in float64, with all of a row's keys in one tile."""
+    keys = max((len(band.keys_for(range(band.q_len))) for band in problem.bands), default=0) or 1
+    numbers_per_key = 3 * (problem.dim + problem.v_dim) + 8 * LEAST_ROWS
+    require_memory("one head in float64", (keys, numbers_per_key), F64.itemsize)
+    block_q = max(LEAST_ROWS, SCORES_PER_BLOCK // keys)
+    return tiled_backward(problem, _precision(problem), block_q, keys)
 
 
 def _out_dtype(problem: Problem) -> DType:
@@ -154,4 +150,5 @@ RUNG = Rung(
     options=USUAL_OPTIONS,
     formats=frozenset(FORMATS),  # NumPy converts any of them
     precision=_precision,
+    backward=Backward(run=exact_backward, formats=TRAINING_FORMATS | {F64}, precision=_precision),
 )

@@ -9,16 +9,24 @@ which is the one to read first. This one has three more things:
 
 import numpy as np
 
+from attnladder.reference.backward import tiled_backward
+from attnladder.reference.core.backward_problem import BackwardProblem, Gradients
 from attnladder.reference.core.errors import RefusalError
 from attnladder.reference.core.formats import F32, F64, FORMATS, Array, round_to, store_as
 from attnladder.reference.core.precision import Precision, working_precision
-from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
+from attnladder.reference.core.rung import TRAINING_FORMATS, USUAL_OPTIONS, Backward, Rung
 from attnladder.reference.core.scores import finite_or_zero, logits
 from attnladder.reference.problem import Problem, Result
 
+BLOCK_Q, BLOCK_KV = 256, 128
+
 
 def online(
-    problem: Problem, precision: Precision | None = None, *, block_q: int = 256, block_kv: int = 128
+    problem: Problem,
+    precision: Precision | None = None,
+    *,
+    block_q: int = BLOCK_Q,
+    block_kv: int = BLOCK_KV,
 ) -> Result:
     """Attention by tiles. Given a `precision`, it rounds where a kernel of that precision does."""
     precision = working_precision(problem) if precision is None else precision.resolve(problem)
@@ -55,9 +63,7 @@ def _attend(
     row_sum = np.full((len(rows), 1), 0 if sink == -np.inf else 1, working)
     acc = np.zeros((len(rows), problem.v_dim), working)
 
-    seen = band.keys_for(rows)  # tiles outside this range are never read
-    for first in range(seen.start, seen.stop, block_kv):
-        keys = range(first, min(first + block_kv, seen.stop))
+    for keys in band.key_tiles(rows, block_kv):  # the tiles that no row sees are never read
         k, v = (tile.astype(working) for tile in problem.keys_and_values(batch, head, keys))
         if precision.key is None:
             scores = (q @ k.T) * scale
@@ -86,6 +92,12 @@ def _run_with_configured_tiles(problem: Problem) -> Result:
     return online(problem, None, **{name: size for name, size in sizes.items() if size})
 
 
+def _backward_with_configured_tiles(problem: BackwardProblem) -> Gradients:
+    block_q, block_kv = problem.config.block_q or BLOCK_Q, problem.config.block_kv or BLOCK_KV
+    sums = tiled_backward(problem, working_precision(problem), block_q, block_kv)
+    return problem.in_own_dtypes(sums)
+
+
 def _limits(problem: Problem) -> str | None:
     return "it uses no matrix instruction" if problem.config.names_instruction else None
 
@@ -98,4 +110,7 @@ RUNG = Rung(
     options=USUAL_OPTIONS,
     formats=frozenset(FORMATS),  # NumPy converts any of them
     limits=_limits,
+    backward=Backward(
+        run=_backward_with_configured_tiles, formats=TRAINING_FORMATS | {F64}, limits=_limits
+    ),
 )

@@ -21,7 +21,10 @@ def run_examples(page):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{x}.md" for x in ("ir", "passes", "fp8", "caches", "gpu", "emulator"))],
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("ir", "passes", "fp8", "caches", "backward", "gpu", "emulator")),
+    ],
 )
 def test_examples_run(page):
     run_examples(page)

@@ -11,6 +11,7 @@ from support import ROOT
 from support.processes import run_python
 
 BASICS = ["reference.core", "reference.problem", "reference.exact", "reference.online"]
+BASICS += ["reference.backward"]
 # For each folder, all that it may import of ours, besides itself. The front door, src/attnladder,
 # may import anything.
 MAY_IMPORT = {

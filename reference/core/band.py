@@ -49,6 +49,11 @@ class Band(NamedTuple):
         firsts = range(0, self.q_len, block_q)
         return [range(first, min(first + block_q, self.q_len)) for first in firsts]
 
+    def key_tiles(self, rows: range, block_kv: int) -> list[range]:
+        """The keys that at least one of these queries sees, `block_kv` at a time."""
+        seen = self.keys_for(rows)
+        return [seen[first : first + block_kv] for first in range(0, len(seen), block_kv)]
+
     def q_rows(self, rows: range) -> slice:
         """Where these queries are in Q and in the results."""
         return slice(self.q_start + rows.start, self.q_start + rows.stop)

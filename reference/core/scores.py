@@ -33,3 +33,19 @@ def finite_or_zero(row_max: Array) -> Array:
     Such a row's logits and max are all -inf, and their difference would be NaN.
     """
     return np.where(row_max == -np.inf, 0, row_max)
+
+
+def visible_sum(weights: Array, values: Array, masked: Array) -> Array:
+    """`weights @ values`, except that NaN or infinity in a value reaches only rows that see it.
+
+    `masked` has the shape of `weights`, and is -inf for each hidden pair. Such a pair has weight
+    0, but 0 * NaN is NaN, so the plain product would spoil every row.
+    """
+    product: Array = weights @ values
+    finite = np.isfinite(values)
+    if finite.all():
+        return product
+    visible = (masked != -np.inf).astype(product.dtype)
+    bad_values_seen = visible @ ~finite  # a count for each element of the result
+    without_bad_values = weights @ np.where(finite, values, 0)
+    return np.where(bad_values_seen > 0, product, without_bad_values)

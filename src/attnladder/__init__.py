@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 _NAMES_IN = {
-    "api": ["attention"],
+    "api": ["attention", "attention_backward"],
     "checking": ["check", "probes", "replay"],
     "foreign": ["FP8Bytes"],
     "kv_cache": ["KVCache"],
@@ -40,6 +40,7 @@ __all__ = ["adapters", *_MODULE_OF]
 if TYPE_CHECKING:  # the same names, for editors and type checkers
     from attnladder import adapters as adapters
     from attnladder.api import attention as attention
+    from attnladder.api import attention_backward as attention_backward
     from attnladder.checking import check as check
     from attnladder.checking import probes as probes
     from attnladder.checking import replay as replay

@@ -1,12 +1,14 @@
-"""`attention`: arrays in, one rung, arrays out."""
+"""`attention` and `attention_backward`: arrays in, one rung, arrays out."""
 
 import inspect
 import textwrap
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 from attnladder import foreign
+from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import Array
 from attnladder.reference.core.options import OPTIONS, Keywords
 from attnladder.reference.problem import Problem
@@ -54,6 +56,41 @@ def attention(
 def _on_host(rung: str, problem: Problem) -> tuple[Array, Array]:
     out, lse, _ = choose(rung, problem).run(problem)
     return out if problem.layout == "bhsd" else out.swapaxes(1, 2), lse
+
+
+def attention_backward(
+    grad_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    grad_lse: Any = None,
+    wrt: Sequence[str] = ("q", "k", "v"),
+    rung: str = "auto",
+    **options: Unpack[Keywords],
+) -> tuple[Any, ...]:
+    """The gradients of a loss with respect to the operands of `attention`.
+
+    Args:
+        grad_out: The loss's gradient with respect to `out`, and of the same shape.
+        q: As it was given to `attention`, and so are `k`, `v` and the options.
+        out: What `attention(..., return_lse=True)` returned, and so is `lse`. If the two were
+            merged from several blocks of keys, the result is the share of the keys given here.
+        grad_lse: The loss's gradient with respect to `lse`, if the loss depends on that.
+        wrt: Any of "q", "k", "v", "bias" and "sinks".
+        rung: The implementation. "auto" is the fastest that takes the problem.
+
+    Returns:
+        A gradient for each name in `wrt`, in q's library. It has its operand's shape and dtype,
+        or f64 on the rung `exact`. A hidden key and an empty row contribute exactly 0.
+    """
+    given = {"grad_out": grad_out, "q": q, "k": k, "v": v, "out": out, "lse": lse}
+    given |= {"grad_lse": grad_lse, "wrt": wrt, **options}
+    problem = BackwardProblem(**foreign.operands(**given))
+    gradients = choose(rung, problem).run_backward(problem)
+    return tuple(foreign.like(q, gradient) for gradient in problem.for_caller(gradients))
 
 
 def _spell_out_options(function: Any) -> None:
