@@ -8,7 +8,6 @@ from attnladder.optimized.gpu.launch import Kernel, Plan
 from attnladder.reference.problem import Problem
 
 DECODE_QUERIES = 16  # a call with up to this many is a decode
-_MERGED_DIMS = 128  # merge.cu has a thread for each
 
 
 def packed_and_split(plan: Plan, problem: Problem, resident_blocks: int) -> Plan:
@@ -24,5 +23,6 @@ def packed_and_split(plan: Plan, problem: Problem, resident_blocks: int) -> Plan
     rows = range(problem.queries)
     longest = max((len(band.keys_for(rows)) for band in set(problem.bands)), default=0)
     splits = min(resident_blocks // (blocks or 1), longest // (4 * plan.tiling.block_kv))
-    merge = Kernel(sources.text("common/merge.cu"), _MERGED_DIMS, "merge", plan.kernel.wave_size)
+    threads = 128 if problem.v_dim <= 128 else 256  # merge.cu has one for each dim
+    merge = Kernel(sources.text("common/merge.cu"), threads, "merge", plan.kernel.wave_size)
     return replace(plan, grid=(blocks, max(splits, 1)), pack=pack, merge=merge)

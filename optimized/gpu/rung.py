@@ -111,7 +111,7 @@ def _small_problem(like: Problem) -> Problem:
     """One that the same kernels can take, and that has whole and partial tiles."""
     rng = np.random.default_rng(0)
     queries, keys, page_size = min(like.queries, 210) or 1, 496, 16
-    dim, v_dim = (min(size, 136) or 1 for size in (like.dim, like.v_dim))
+    dim, v_dim = (min(size, 264) or 1 for size in (like.dim, like.v_dim))
     options: dict[str, Any] = {"causal": True, "past_len": "end", "kv_len": [keys, 99]}
     options |= {"softcap": like.softcap and 30, "out_dtype": like.out_dtype}
     if like.bias is not None:

@@ -9,7 +9,7 @@ from attnladder.reference.core.precision import NVIDIA_FP8, Precision
 from attnladder.reference.lanes.instructions import INSTRUCTIONS
 from attnladder.reference.problem import Problem
 
-MAX_DIM = 128
+MAX_DIM, MAX_FP8_DIM = 256, 128
 
 _INSTRUCTION_NAMES = {(each.shape, each.dtype): name for name, each in INSTRUCTIONS.items()}
 
@@ -18,7 +18,7 @@ _INSTRUCTION_NAMES = {(each.shape, each.dtype): name for name, each in INSTRUCTI
 class Build:
     """All that a kernel's text takes from a problem. settings.cuh lists the macros."""
 
-    dim: int  # 64 or 128; a smaller head is padded with zeros
+    dim: int  # a multiple of 64, to which a head is padded with zeros
     operand: DType
     k: DType
     v: DType
@@ -29,7 +29,7 @@ class Build:
     @classmethod
     def of(cls, problem: Problem) -> "Build":
         return cls(
-            64 if max(problem.dim, problem.v_dim) <= 64 else MAX_DIM,
+            -(-max(problem.dim, problem.v_dim, 1) // 64) * 64,
             problem.q.dtype,
             problem.k.dtype,
             problem.v.dtype,
@@ -39,7 +39,8 @@ class Build:
         )
 
     def tile_bytes(self, rows: int, dtype: DType) -> int:
-        return rows * max(128, self.dim * dtype.itemsize)
+        """Its rows are cut into slabs of 128 bytes."""
+        return rows * 128 * -(-self.dim * dtype.itemsize // 128)
 
     def instruction(self, m: int, n: int) -> str:
         """Its K is always 32 bytes' worth."""
@@ -54,8 +55,9 @@ class Build:
 def limits(
     operands: Collection[DType], narrower_caches: Collection[DType], problem: Problem
 ) -> str | None:
-    if max(problem.dim, problem.v_dim) > MAX_DIM:
-        return f"it takes head sizes up to {MAX_DIM}"
+    largest = MAX_FP8_DIM if E4M3FN in operands else MAX_DIM
+    if max(problem.dim, problem.v_dim) > largest:
+        return f"it takes head sizes up to {largest}"
     caches = {problem.k.dtype, problem.v.dtype}
     if problem.q.dtype not in operands or not caches <= {problem.q.dtype, *narrower_caches}:
         names, others = " or ".join(map(short_name, operands)), " or in FP8" * bool(narrower_caches)

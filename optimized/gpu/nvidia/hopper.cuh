@@ -106,6 +106,7 @@ __device__ inline void pin(Words<4> (&operands)[N]) {
   __device__ inline void wgmma(unsigned long long a, unsigned long long b, float (&acc)[count], bool adds) {      \
     WGMMA(n, NAMES_##count, a_and_b, adds_name, ", 0, 0", __VA_ARGS__ : "l"(a), "l"(b), "r"(int{adds}));          \
   }
+DEFINE_WGMMA("n64", 32, "%32, %33", "%34", ACC_32(0))
 DEFINE_WGMMA("n128", 64, "%64, %65", "%66", ACC_32(0), ACC_32(32))
 DEFINE_WGMMA("n176", 88, "%88, %89", "%90", ACC_32(0), ACC_32(32), ACC_8(64), ACC_8(72), ACC_8(80))
 DEFINE_WGMMA("n224", 112, "%112, %113", "%114", ACC_32(0), ACC_32(32), ACC_32(64), ACC_8(96), ACC_8(104))

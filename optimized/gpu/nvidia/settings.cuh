@@ -7,7 +7,7 @@
 #endif
 
 #ifndef DIM
-#define DIM 128  // or 64; a smaller head is padded with zeros
+#define DIM 128  // or 64, 192 or 256; a smaller head is padded with zeros
 #define K_FORMAT OPERAND_FORMAT  // as stored, like the three below
 #define V_FORMAT OPERAND_FORMAT
 #define BIAS_FORMAT F32

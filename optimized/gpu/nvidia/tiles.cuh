@@ -56,10 +56,9 @@ __device__ inline Matrix values_of(const Call& call, const Work& work) { return 
 template <int ROWS, int FORMAT, int THREADS>
 __device__ inline void stage(char* tile, const Matrix& matrix, int first_row) {
   constexpr int BYTES = bytes_of(FORMAT), CHUNKS = DIM * BYTES / 16;
-  const unsigned thread = unhoisted(threadIdx.x);
-  const int chunk = thread % CHUNKS, column = chunk * 16 / BYTES;
 #pragma unroll 1
-  for (int row = thread / CHUNKS; row < ROWS; row += THREADS / CHUNKS) {
+  for (unsigned place = unhoisted(threadIdx.x); place < ROWS * CHUNKS; place += THREADS) {
+    const int row = place / CHUNKS, chunk = place % CHUNKS, column = chunk * 16 / BYTES;
     const int count = first_row + row < matrix.stop ? min(max(matrix.columns - column, 0), 16 / BYTES) : 0;
     const char* from = count ? matrix.at(first_row + row, column) : matrix.tensor.data;
     char* to = tile + tile_offset<ROWS>(row, chunk);
@@ -70,6 +69,29 @@ __device__ inline void stage(char* tile, const Matrix& matrix, int first_row) {
     store(to, Words<4>{});
 #pragma unroll 1
     for (int i = 0; i < count; i++, from += matrix.tensor.stride[3]) store_bits(to + i * BYTES, load_bits(from, FORMAT), FORMAT);
+  }
+}
+
+// `stage`, with a short cut for spans of whole rows that are evenly spaced. A span must lie within a page.
+template <int ROWS, int SPAN, int FORMAT, int THREADS>
+__device__ inline void stage_spans(char* tile, const Matrix& matrix, int first_row) {
+  // The threads across a row are the largest power of two that divides its chunks.
+  constexpr int CHUNKS = DIM * bytes_of(FORMAT) / 16, ACROSS = CHUNKS & -CHUNKS, AT_ONCE = THREADS / ACROSS;
+  static_assert(SPAN % AT_ONCE == 0, "the threads must divide a span");
+  const bool is_whole = first_row + ROWS <= matrix.stop && matrix.columns == DIM && matrix.tensor.is_wide;
+  if (!is_whole || (matrix.pages && (matrix.page_size | first_row) % SPAN)) return stage<ROWS, FORMAT, THREADS>(tile, matrix, first_row);
+
+  const unsigned thread = unhoisted(threadIdx.x), own_row = thread / ACROSS, own_chunk = thread % ACROSS;
+#pragma unroll
+  for (int span = 0; span < ROWS; span += SPAN) {
+    const char* from = matrix.at(first_row + span + own_row, 0) + 16 * own_chunk;
+#pragma unroll
+    for (int row = span; row < span + SPAN; row += AT_ONCE, from += AT_ONCE * matrix.tensor.stride[2]) {
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; chunk += ACROSS) {
+        copy_async(tile + row / 8 * 8 * 128 + tile_offset<ROWS>(own_row + row % 8, own_chunk + chunk), from + 16 * chunk);
+      }
+    }
   }
 }
 

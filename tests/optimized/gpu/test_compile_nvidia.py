@@ -48,6 +48,17 @@ def test_each_rung_has_its_instructions(rung, arch, dtype, wanted, dim, build):
         assert kernel.count("[HQ]G?MMA") == kernel.count(wanted[:4])
 
 
+@pytest.mark.parametrize("dim", [192, 256])
+@pytest.mark.parametrize("build", ["plain", "extras"])
+@pytest.mark.parametrize(
+    ("rung", "arch", "queries"),
+    [(MMA, "sm_80", PREFILL), (MMA, "sm_90", DECODE), (WGMMA, "sm_90", PREFILL)],
+)
+def test_wide_heads(rung, arch, queries, build, dim):
+    (kernel,) = compile_cleanly(rung, arch, queries, dim, BF16, **BUILDS[build])
+    assert kernel.count("HG?MMA")
+
+
 def test_wgmma_in_bf16():
     for kernel in compile_cleanly(WGMMA, "sm_90", PREFILL, 128, BF16, out_dtype=F32):
         assert kernel.count(r"HGMMA\S*\.BF16")

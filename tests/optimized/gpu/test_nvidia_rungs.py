@@ -67,6 +67,32 @@ def test_every_plan_is_right(rung, dim):
 
 
 @pytest.mark.parametrize(
+    ("rung", "queries", "dim", "v_dim", "cache"),
+    [
+        (MMA, 70, 192, 192, F16),
+        (WGMMA, 130, 256, 256, F16),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (MMA, 70, 256, 256, E4M3FN),
+                (MMA, 70, 192, 192, E5M2),
+                (MMA, 2, 192, 192, E4M3FN),
+                (MMA, 2, 256, 256, F16),
+                (MMA, 70, 150, 250, F16),
+                (WGMMA, 130, 192, 192, F16),
+                (WGMMA, 130, 192, 128, F16),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_wide_heads(rung, queries, dim, v_dim, cache):
+    q, k, _ = qkv(2, queries, 300, dim, kv_heads=1, dtype=F16)
+    v = qkv(1, 1, 300, v_dim)[2]
+    run(rung, (q, k.astype(cache), v.astype(cache)), causal=True, past_len="end")
+
+
+@pytest.mark.parametrize(
     ("rung", "block_q", "block_kv"),
     [(MMA, 64, 64), (MMA, 128, 64), (WGMMA, 128, 128), (WGMMA, 128, 176)],
 )
@@ -151,7 +177,11 @@ def test_a_long_row_needs_its_fp8_sums_promoted():
     arrays = q, k, np.full_like(k, 1.875)
     run(WGMMA_FP8, arrays)
     with pytest.raises(AssertionError, match="times its bound"):
-        run(WGMMA_FP8, arrays, ("tile_sum, step > 0);", "acc, true), memset(tile_sum, 0, 256);"))
+        run(
+            WGMMA_FP8,
+            arrays,
+            ("sum, !IS_FP8 || step > 0);", "acc, true), memset(tile_sum, 0, 256);"),
+        )
 
 
 @pytest.mark.parametrize(
@@ -189,7 +219,8 @@ def test_planted_faults_are_caught(rung, edit, error):
     [
         (MMA, (F32, F32), 64, None, "Q in f16 or bf16, and K and V in the same or in FP8"),
         (MMA, (F16, BF16), 64, None, "K and V in the same or in FP8"),
-        (MMA, (F16, F16), 129, None, "head sizes up to 128"),
+        (MMA, (F16, F16), 257, None, "head sizes up to 256"),
+        (MMA_FP8, (E4M3FN, E4M3FN), 129, None, "head sizes up to 128"),
         (WGMMA, (F16, E4M3FN), 64, None, r"K and V in the same\. These can: .*cuda-mma$"),
         (WGMMA_FP8, (E5M2, E5M2), 64, None, "Q in e4m3fn"),
         (WGMMA, (F16, F16), 64, {"block_kv": 64}, "then WGMMA_F32_64x64x16_F16, .* block_kv 128"),

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import attnladder as al
-from attnladder.optimized.gpu.nvidia.builds import MAX_DIM
+from attnladder.optimized.gpu.nvidia.builds import MAX_DIM, MAX_FP8_DIM
 from attnladder.reference.core.formats import float_dtype
 from attnladder.reference.oracle.contract import FEATURES
 from support.cases import assert_rung_is_right, pick, qkv, random_case, restrided
@@ -32,7 +32,7 @@ def check_strictly(rung, dtype, kv_dtype, **settings):
         kv_dtype=kv_dtype,
         features=FEATURES,
         precision="nvidia-fp8" if dtype == "e4m3fn" else None,
-        limits=al.Limits(head_sizes=(24, 64, 80, MAX_DIM)),
+        limits=al.Limits(head_sizes=(24, 64, 80, MAX_FP8_DIM if dtype == "e4m3fn" else MAX_DIM)),
         strict=True,
         **settings,
     ).raise_if_failed()

@@ -13,8 +13,10 @@ __device__ inline void key_operands(const char* k_tile, int first_key, int step,
 __device__ inline void add_values(const char* v_tile, const Words<4> (&probs)[WARP_TILES][PV_STEPS],
                                   const Softmax (&softmax)[WARP_TILES], float (&acc)[WARP_TILES][LANE_OUTPUTS]);
 
-// Q stays in registers too, unless the output has taken half of them. Then each tile reads it again.
-constexpr bool HOLDS_Q = WARP_TILES * LANE_OUTPUTS < 128;
+// Q stays in registers too, unless the output has taken too many of them. Then each tile reads it again.
+constexpr bool HOLDS_Q = WARP_TILES * LANE_OUTPUTS < 96;
+
+constexpr int SPAN = IS_DECODE ? 16 : BLOCK_KV;  // decode's pages are often as small as 16
 
 struct Shared {
   char q[tile_bytes(BLOCK_Q, OPERAND_FORMAT)];
@@ -25,27 +27,6 @@ struct Shared {
 #ifdef SHARED_BYTES
 static_assert(sizeof(Shared) == SHARED_BYTES, "the launch must ask for this much");
 #endif
-
-// `stage` for a tile of K or V, with a short cut for spans of whole rows that are evenly spaced. A span
-// must lie within a page, and decode's pages are often as small as 16.
-template <int FORMAT>
-__device__ inline void stage_cache(char* tile, const Matrix& cache, int first_row) {
-  constexpr int CHUNKS = DIM * bytes_of(FORMAT) / 16, AT_ONCE = THREADS / CHUNKS;
-  constexpr int SPAN = IS_DECODE ? 16 : BLOCK_KV;
-  static_assert(SPAN % AT_ONCE == 0, "the threads must divide a span");
-  const bool is_whole = first_row + BLOCK_KV <= cache.stop && cache.columns == DIM && cache.tensor.is_wide;
-  if (!is_whole || (cache.pages && (cache.page_size | first_row) % SPAN)) return stage<BLOCK_KV, FORMAT, THREADS>(tile, cache, first_row);
-
-  const unsigned thread = unhoisted(threadIdx.x), own_row = thread / CHUNKS, chunk = thread % CHUNKS;
-#pragma unroll
-  for (int span = 0; span < BLOCK_KV; span += SPAN) {
-    const char* from = cache.at(first_row + span + own_row, 0) + 16 * chunk;
-#pragma unroll
-    for (int row = span; row < span + SPAN; row += AT_ONCE, from += AT_ONCE * cache.tensor.stride[2]) {
-      copy_async(tile + row / 8 * 8 * 128 + tile_offset<BLOCK_KV>(own_row + row % 8, chunk), from);
-    }
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attention(const __grid_constant__ Call call) {
   extern __shared__ __align__(1024) char memory[];
@@ -59,8 +40,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attention(cons
   auto fetch = [&](unsigned tile) {
     const int first_key = work.start + tile * BLOCK_KV;
     if (first_key < work.stop) {
-      stage_cache<K_FORMAT>(shared.k[tile % STAGES], keys, first_key);
-      stage_cache<V_FORMAT>(shared.v[tile % STAGES], values, first_key);
+      stage_spans<BLOCK_KV, SPAN, K_FORMAT, THREADS>(shared.k[tile % STAGES], keys, first_key);
+      stage_spans<BLOCK_KV, SPAN, V_FORMAT, THREADS>(shared.v[tile % STAGES], values, first_key);
     }
     commit_copies();  // even an empty group, so that the waits need not know where the keys end
   };

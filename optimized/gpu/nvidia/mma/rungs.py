@@ -1,7 +1,7 @@
 """The records of `cuda-mma` and `cuda-mma-fp8`, and their tiles."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from attnladder.optimized.gpu.decode import DECODE_QUERIES, packed_and_split
@@ -34,13 +34,17 @@ DECODE = Tiles(warps=1, warp_tiles=1, block_kv=32, stages=3, min_blocks=4, is_de
 SHORT = Tiles(warps=4, warp_tiles=1, block_kv=64, stages=2, min_blocks=2)
 # Each operand of K and V that a warp loads serves two products, which halves the loads.
 TALL = Tiles(warps=4, warp_tiles=2, block_kv=64, stages=2, min_blocks=2)
+# Past a head size of 128, these fit in the 99 KiB that the smallest GPUs allow a block.
+WIDE, WIDE_DECODE = replace(SHORT, block_kv=32), replace(DECODE, stages=2, min_blocks=3)
 
 
 def tiles_for(problem: Problem, gpu: Gpu) -> list[Tiles]:
     """Those that fit in the registers, the fastest first."""
-    if problem.queries <= DECODE_QUERIES:
-        return [DECODE]
     build = Build.of(problem)
+    if problem.queries <= DECODE_QUERIES:
+        return [WIDE_DECODE if build.dim > 128 else DECODE]
+    if build.dim > 128:
+        return [WIDE]
     is_plain = build.k == build.v == build.operand != E4M3FN and not build.has_pages
     if build.has_extras or not (build.dim == 64 or is_plain):
         return [SHORT]

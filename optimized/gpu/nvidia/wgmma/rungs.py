@@ -40,11 +40,15 @@ SQUARE_WITH_EXTRAS = replace(SQUARE, runs_ahead=False)
 # FP8 has a second accumulator, which can share its registers with the scores only by taking turns.
 SQUARE_FP8 = replace(SQUARE, producer_registers=56, runs_ahead=False)
 LONG_FP8 = replace(SQUARE_FP8, block_kv=224, stages=2)
+# Past a head size of 128, the output takes half of the registers and Q a quarter of shared memory.
+WIDE = Tiles(block_kv=64, stages=2)
 
 
 def tiles_for(problem: Problem) -> list[Tiles]:
     """Those that fit in the registers, the fastest first."""
     build = Build.of(problem)
+    if build.dim > 128:
+        return [replace(WIDE, runs_ahead=not build.has_extras)]
     is_fp8 = build.operand == E4M3FN
     square, long = (SQUARE_FP8, LONG_FP8) if is_fp8 else (SQUARE, LONG)
     if build.has_extras and not is_fp8:
@@ -60,7 +64,8 @@ def tiles_for(problem: Problem) -> list[Tiles]:
 
 def plan_with(tiles: Tiles, problem: Problem, gpu: Gpu) -> Plan:
     build = Build.of(problem)
-    qk, pv = build.instruction(64, tiles.block_kv), build.instruction(64, build.dim)
+    qk = build.instruction(64, tiles.block_kv)
+    pv = build.instruction(64, 64 if build.dim % 128 else 128)
     items = row_blocks(problem, tiles.block_q)
     return Plan(
         _kernel(build, tiles),

@@ -30,6 +30,8 @@ __device__ inline void start_scores(const char* q_rows, const char* k_tile, floa
   wgmma_commit();
 }
 
+constexpr int PV_DIMS = DIM % 128 ? 64 : 128;  // the N of an instruction in P @ V
+
 // The running sum of P @ V. FP8 tensor cores keep only 14 bits of a sum, so there each tile is summed
 // from zero, and then added in f32.
 struct Output {
@@ -43,8 +45,13 @@ struct Output {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < PV_STEPS; step++) {  // a step's keys are 16 rows, or 32 bytes once transposed
-      if constexpr (IS_FP8) wgmma<OPERAND_FORMAT>(probs[step], descriptor<DIM>(v_tile, tile_offset<DIM>(0, 2 * step)), tile_sum, step > 0);
-      else wgmma<OPERAND_FORMAT>(probs[step], descriptor<BLOCK_KV>(v_tile, 16 * 128 * step), acc, true);
+#pragma unroll
+      for (int dim = 0; dim < DIM; dim += PV_DIMS) {
+        auto& sum = *reinterpret_cast<float(*)[PV_DIMS / 2]>((IS_FP8 ? tile_sum : acc) + dim / 2);
+        const auto values = IS_FP8 ? descriptor<DIM>(v_tile, tile_offset<DIM>(dim, 2 * step))
+                                   : descriptor<BLOCK_KV>(v_tile, tile_offset<BLOCK_KV>(16 * step, dim / 8));
+        wgmma<OPERAND_FORMAT>(probs[step], values, sum, !IS_FP8 || step > 0);
+      }
     }
     wgmma_commit();
   }
