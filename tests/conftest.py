@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 
@@ -6,8 +8,9 @@ def light_probes(monkeypatch):
     """`check` leaves out its heavy probes, where they are beside the point or too slow."""
     from attnladder import checking
 
-    def light(contract, seed, recipes=checking.recipes):
+    def light(recipes, contract, seed):
         every = recipes(contract, seed)
         return [recipe for recipe in every if not recipe.shape(contract.limits).is_heavy]
 
-    monkeypatch.setattr(checking, "recipes", light)
+    for name in "recipes", "backward_recipes":
+        monkeypatch.setattr(checking, name, partial(light, getattr(checking, name)))

@@ -24,6 +24,7 @@ def run_examples(page):
     [
         "README.md",
         *(f"docs/{x}.md" for x in ("ir", "passes", "fp8", "caches", "backward", "gpu", "emulator")),
+        "docs/gradients.md",
     ],
 )
 def test_examples_run(page):

@@ -22,6 +22,13 @@ LEAST_CROWD = 64  # terms
 LARGEST_EXPONENT = 100.0  # weights are capped at exp of this, so that their products stay finite
 
 
+class Answer(NamedTuple):
+    """One result in float64, and the distance from it that each element may keep."""
+
+    exact: Array
+    bound: Array
+
+
 class Expected(NamedTuple):
     """The float64 answer, never rounded, and the distance from it that each element may keep.
 
@@ -56,7 +63,7 @@ def expect(problem: Problem, precision: Precision) -> Expected:
     return expected
 
 
-def _sum_roundoffs(equal_pairs: int | Array) -> Array:
+def sum_roundoffs(equal_pairs: int | Array) -> Array:
     """How many roundoffs a sum may be off by. This is likely, not certain.
 
     Errors of either sign add up like a random walk, so n different terms give sqrt(n). Equal terms
@@ -66,7 +73,7 @@ def _sum_roundoffs(equal_pairs: int | Array) -> Array:
     return np.asarray(np.sqrt(equal_pairs) + 4)
 
 
-def _repeats(values: Array) -> Array:
+def repeats(values: Array) -> Array:
     """(rows, 1): the ordered pairs of two equal values in each row. Zeros add no error."""
     ordered = np.sort(values.astype(F32), axis=1)
     pairs = _crowd(ordered) ** 2
@@ -97,13 +104,13 @@ def _summing_errors(precision: Precision, block: Block, count: Array) -> tuple[A
     # Beside a coarse P, not even the worst sum is worth looking for repeats.
     if len(block.keys) * roundoff > FORMATS[precision.probs].roundoff / 16:
         weights = np.where(block.probs * count > roundoff, block.probs, 0)  # the rest are too small
-        in_sum = in_product = _repeats(weights)
+        in_sum = in_product = repeats(weights)
         if in_sum.any():
             # A term of the product repeats only if both its weight and its value do.
-            in_product = np.minimum(in_sum, _repeats(block.v.T).T)
+            in_product = np.minimum(in_sum, repeats(block.v.T).T)
             # The keys at the max add exactly 1 each to the row's sum.
-            in_sum = _repeats(np.where(block.logits == block.row_max, 0, weights))
-    return _sum_roundoffs(count + in_sum) * roundoff, _sum_roundoffs(count + in_product) * roundoff
+            in_sum = repeats(np.where(block.logits == block.row_max, 0, weights))
+    return sum_roundoffs(count + in_sum) * roundoff, sum_roundoffs(count + in_product) * roundoff
 
 
 def _score_error(problem: Problem, precision: Precision, block: Block) -> Array:
@@ -111,7 +118,7 @@ def _score_error(problem: Problem, precision: Precision, block: Block) -> Array:
     accumulator, logit = FORMATS[precision.accumulator], FORMATS[precision.logits]
     size_q, size_k, size = np.abs(block.q), np.abs(block.k), np.abs(block.scores)
     magnitude = abs(block.scale) * (size_q @ size_k.T)  # the score, had nothing cancelled
-    error: Array = _sum_roundoffs(problem.dim) * accumulator.roundoff * magnitude
+    error: Array = sum_roundoffs(problem.dim) * accumulator.roundoff * magnitude
     if precision.product_bits is not None:
         # Cutting is not rounding: the errors may all have one sign. The partial sums are cut too,
         # twice for every 16 terms, and none exceeds the sum of the terms of one sign.

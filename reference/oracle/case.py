@@ -11,10 +11,20 @@ import numpy as np
 
 from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.files import load_arrays, save_arrays
-from attnladder.reference.core.formats import F32, FORMATS, Array, float_dtype, short_name
+from attnladder.reference.core.formats import (
+    F32,
+    F64,
+    FORMATS,
+    Array,
+    DType,
+    coarsest,
+    float_dtype,
+    short_name,
+)
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.oracle.bound import Expected, expect
+from attnladder.reference.oracle.bound import Answer, Expected, expect
 from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.gradient_bound import backward_problem, expect_gradients
 from attnladder.reference.oracle.strides import LAYOUTS, Strides, layouts_of
 from attnladder.reference.problem import Problem
 
@@ -25,6 +35,7 @@ HEAVY = 200_000  # a probe that costs more runs after the others
 # Q, K and V. With a page table, K and V are pools of pages, and p counts the table's columns.
 _AXES = {
     "q": "bhm",
+    "grad_out": "bhm",
     "k": "bKn",
     "v": "bVn",
     "mask": "bhmn",
@@ -79,7 +90,10 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
-    """The call `kernel(q, k, v, **options)`."""
+    """The call `kernel(q, k, v, **options)`.
+
+    With a `grad_out`, it is the call `backward(grad_out, q, k, v, out, lse, **options)`.
+    """
 
     name: str
     q: Array
@@ -93,6 +107,7 @@ class Case:
     judges_empty_rows: bool = True
     earlier: "Case | None" = None  # called first, in the same buffers
     period: int | None = None  # the batches repeat after so many, which makes the answer cheap
+    grad_out: Array | None = None
 
     @cached_property
     def problem(self) -> Problem:
@@ -106,6 +121,32 @@ class Case:
         once = self.select(batches=range(self.period)).expected
         repeated = np.arange(self.problem.batch) % self.period
         return Expected(*(array[repeated] for array in once))
+
+    @cached_property
+    def answers(self) -> dict[str, Answer]:
+        """The right value and the bound of each result: out and lse, or else dq, dk and dv."""
+        if self.grad_out is None:
+            out, lse, out_bound, lse_bound = self.expected
+            return {"out": Answer(out, out_bound), "lse": Answer(lse, lse_bound)}
+        problem = backward_problem(self.grad_out, self.q, self.k, self.v, **self.options)
+        dtypes = {name: self.gradient_dtype(name) for name in problem.wrt}
+        answers = expect_gradients(problem, self.precision, dtypes)
+        return {f"d{name}": answer for name, answer in answers.items()}
+
+    def gradient_dtype(self, operand: str) -> DType:
+        """The coarsest format in which the gradient of "q", "k" or "v" may come."""
+        own: DType = getattr(self, operand).dtype
+        return coarsest(own, self.precision.output or own)
+
+    @cached_property
+    def operands(self) -> dict[str, Array]:
+        """The kernel's positional arguments. Those from the forward are exact, then rounded."""
+        operands = {"q": self.q, "k": self.k, "v": self.v}
+        if self.grad_out is None:
+            return operands
+        out = self.expected.out.astype(self.grad_out.dtype)
+        lse = self.expected.lse.astype(F64 if out.dtype == F64 else F32)
+        return {"grad_out": self.grad_out, **operands, "out": out, "lse": lse}
 
     @cached_property
     def visible(self) -> Array:
@@ -138,14 +179,15 @@ class Case:
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """Q, K, V and the options that are arrays."""
-        values = {"q": self.q, "k": self.k, "v": self.v, **self.options}
+        """Q, K, V, and whichever of `grad_out` and the options are arrays."""
+        values = {"grad_out": self.grad_out, "q": self.q, "k": self.k, "v": self.v, **self.options}
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
     @property
     def layouts(self) -> dict[str, str]:
         """The layout of each array that is not simply contiguous."""
-        return {name: how for name, how in layouts_of(self.strides).items() if name in self.arrays}
+        passed = {*self.arrays, *(() if self.grad_out is None else ("out", "lse"))}
+        return {name: how for name, how in layouts_of(self.strides).items() if name in passed}
 
     @property
     def features(self) -> set[str]:
@@ -190,11 +232,22 @@ class Case:
             values["past_len"] = values["past_len"] + moved
         if keys and "kv_len" in values:
             values["kv_len"] = values["kv_len"].clip(keys.start, keys.stop) - keys.start
-        q, k, v = (values.pop(name) for name in "qkv")
-        return replace(self, q=q, k=k, v=v, options=values, period=None)
+        operands = {name: values.pop(name, None) for name in _OPERANDS}
+        return replace(self, **operands, options=values, period=None)
 
     def overflows(self, precision: Precision) -> bool:
         """Whether a stage of this precision is too narrow to hold the case's numbers."""
+        return self._overflows_forward(precision) or self._overflows_backward()
+
+    def _overflows_backward(self) -> bool:
+        if self.grad_out is None:
+            return False
+        largest = min(FORMATS[self.gradient_dtype(name)].largest for name in "qkv")
+        # A kernel may store the product before it applies the scale.
+        room = largest / 2 * min(1, abs(self.problem.scale) or 1)
+        return any(np.abs(answer.exact).max() > room for answer in self.answers.values())
+
+    def _overflows_forward(self, precision: Precision) -> bool:
         precision = precision.resolve(self.problem)
         stages = precision.logits, precision.accumulator
         if all(FORMATS[stage].largest > FORMATS[F32].largest / 2 for stage in stages):
@@ -210,9 +263,13 @@ class Case:
 
     def __repr__(self) -> str:
         parts = [_brief(name, getattr(self, name)) for name in "qkv"]
+        function = "kernel"
+        if self.grad_out is not None:
+            function, parts = "backward", ["grad_out", *parts, "out", "lse"]
         parts += [_brief(name, value) for name, value in self.options.items()]
         strides = "".join(f", {name} laid out {how}" for name, how in self.layouts.items())
-        return f"kernel({', '.join(parts)}){strides}{', as a second call' if self.earlier else ''}"
+        second = ", as a second call" if self.earlier else ""
+        return f"{function}({', '.join(parts)}){strides}{second}"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz file. It holds arrays and JSON, and nothing pickled."""
@@ -261,6 +318,7 @@ class Case:
         case = cls(
             **{name: record[name] for name in _PLAIN_FIELDS},
             **{name: options.pop(name) for name in "qkv"},
+            grad_out=options.pop("grad_out", None),
             options=options,
             precision=Precision(**record["precision"]),
             earlier=record["earlier"] and cls._from_record(record["earlier"], arrays, "earlier_"),
@@ -269,9 +327,12 @@ class Case:
         if not known_layouts or case.convention not in (None, *CONVENTIONS):
             raise ArgumentError("its strides or its convention is unknown")
         case.precision.resolve(case.problem)  # checks every argument
+        if case.grad_out is not None:
+            backward_problem(case.grad_out, case.q, case.k, case.v, **case.options)
         return case
 
 
+_OPERANDS = ("q", "k", "v", "grad_out")
 _PLAIN_FIELDS = ("name", "strides", "convention", "statistical", "judges_empty_rows")
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.core.formats import DType, float_dtype
+from attnladder.reference.core.formats import FP8, DType, float_dtype
 from attnladder.reference.core.options import OPTION_FEATURES
 from attnladder.reference.core.precision import Precision, as_precision
+from attnladder.reference.core.rung import TRAINING_OPTIONS
 
 # The keywords that each feature adds to a call. Four features show only in the shapes of arrays.
 FEATURES: dict[str, tuple[str, ...]] = {
@@ -17,6 +18,8 @@ FEATURES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("batch_past_len", "gqa", "v_heads", "v_dim"), ()),
     "lse": ("return_lse",),
 }
+# Those that have a meaning in a backward pass, which is always given lse.
+TRAINING_FEATURES = frozenset(name for name in FEATURES if {*FEATURES[name]} <= TRAINING_OPTIONS)
 _CHOICES = {"alignment": ("any", "start", "end"), "strides": ("any", "rows", "contiguous")}
 
 
@@ -128,6 +131,18 @@ class Contract:
     def option_features(self) -> list[str]:
         """The declared features that are options of the call, in a fixed order."""
         return [name for name in OPTION_FEATURES if name in self.features]
+
+    def for_backward(self) -> "Contract":
+        """The same, without the features that only inference has."""
+        if self.dtype in FP8 or self.kv_dtype in FP8:
+            raise ArgumentError("backward is given, but gradients in FP8 cannot be checked")
+        always = tuple(name for name in self.limits.always if name != "lse")
+        if beyond := sorted(set(always) - TRAINING_FEATURES):
+            raise ArgumentError(
+                f"backward is given, but limits.always has {beyond[0]!r}, which has no gradients"
+            )
+        limits = replace(self.limits, always=always)
+        return replace(self, features=self.features & TRAINING_FEATURES, limits=limits)
 
 
 def declare(

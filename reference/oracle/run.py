@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from attnladder.reference.oracle.report import Finding, Report
 from attnladder.reference.oracle.trial import Fault, Runner, Trial
 
 ENOUGH_FAILURES = 12  # with so many to diagnose, a heavy probe is not worth its time
+IN_BACKWARD = "in the backward pass, "
 _NEVER_A_CONVENTION = Fault.MODIFIES, Fault.HANGS
 
 
@@ -74,6 +75,7 @@ def examine(
     experiments = Experiments(subject, limits, deadline)
     with np.errstate(all="ignore"):  # wrong results hold NaN and infinity
         failures = tuple(Diagnosis(experiments, tally.failed, tally.passed).findings())
+    failures, notes = tuple(map(_with_its_pass, failures)), tuple(map(_with_its_pass, notes))
     if strict:
         failures, notes = failures + notes, ()
 
@@ -86,6 +88,25 @@ def examine(
     )
     count = len(tally.shapes)
     return Report(failures, notes, count, tuple(tally.skipped), tally.ratio, gaps, complete)
+
+
+def _with_its_pass(finding: Finding) -> Finding:
+    if finding.case.grad_out is None:
+        return finding
+    return replace(finding, message=IN_BACKWARD + finding.message)
+
+
+def both_passes(forward: Report, backward: Report) -> Report:
+    """One report from the two."""
+    return Report(
+        forward.failures + backward.failures,
+        forward.notes + backward.notes,
+        forward.probes + backward.probes,
+        forward.skipped + backward.skipped,
+        max(forward.ratio, backward.ratio),
+        (*forward.untested, *(IN_BACKWARD + sentence for sentence in backward.untested)),
+        forward.complete and backward.complete,
+    )
 
 
 def _try_all(subject: Runner, cases: Iterable[Case], schedule: Schedule, deadline: float) -> _Tally:
@@ -125,7 +146,7 @@ def _only_a_convention(trial: Trial) -> bool:
 
 def _fills_empty_rows(trial: Trial) -> bool:
     """Whether a row that sees no key holds something other than 0 or the mean of V."""
-    return bool(trial.results and trial.results["out"][trial.case.empty_rows].any())
+    return bool("out" in trial.results and trial.results["out"][trial.case.empty_rows].any())
 
 
 def _conventions(trials: list[Trial]) -> Iterator[Finding]:

@@ -21,6 +21,7 @@ LAYOUTS = {
     "far": ("any", "rows"),  # the batches or pages lie billions of elements apart
     "far-heads": ("any", "rows"),
     "far-rows": ("any", "rows"),
+    "scalar": ("any",),  # all elements are equal, and every stride is 0
     "transposed": ("any",),  # the last axis is not the contiguous one
     "stepped": ("any",),  # every other element, from an address that suits no vector load
 }
@@ -60,17 +61,19 @@ def _room_for(array: Array, layout: str) -> Array:
         case "stepped":
             return np.full((batch, heads, length, 2 * dim + 1), gap, array.dtype)[..., 1::2]
         case "expanded":
-            return _shared_where_equal(array)
+            return _shared_where_equal(array, axes=(0, 1))
+        case "scalar":
+            return _shared_where_equal(array, axes=(0, 1, 2, 3))
         case _ if layout in FAR_AXES and array.shape[FAR_AXES[layout]] > 1:
             axis = FAR_AXES[layout]
             return np.moveaxis(_far_apart(np.moveaxis(array, axis, 0)), 0, axis)
     return np.empty(array.shape, array.dtype)
 
 
-def _shared_where_equal(array: Array) -> Array:
+def _shared_where_equal(array: Array, axes: tuple[int, ...]) -> Array:
     room = np.empty(array.shape, array.dtype)
     strides = list(room.strides)
-    for axis in 0, 1:
+    for axis in axes:
         if (array == array.take([0], axis)).all():
             strides[axis] = 0
     return np.ndarray(array.shape, array.dtype, room.view(np.uint8), strides=strides)

@@ -26,6 +26,9 @@ class Fault(StrEnum):
     MODIFIES = "modifies_input"
     OUT = "out"
     LSE = "lse"
+    DQ = "dq"
+    DK = "dk"
+    DV = "dv"
     DRIFT = "drift"
 
 
@@ -37,9 +40,32 @@ class Trial:
     fault: Fault | None = None
     detail: str = ""
     ratio: float = 0.0  # the worst error as a share of its bound
-    results: dict[str, Array] = field(default_factory=dict)  # "out", and "lse" if it was asked for
+    results: dict[str, Array] = field(default_factory=dict)  # by the names in `result_names`
     conventions: frozenset[str] = frozenset()  # in which it differs from `attention`
     blind: bool = False  # the bounds are so wide that half the right answer would have passed too
+
+    @property
+    def worst(self) -> str:
+        """The name of the result that failed, or else of the first."""
+        return (
+            self.fault.value
+            if self.fault and self.fault in self.results
+            else next(iter(self.results))
+        )
+
+    def wrong(self, name: str | None = None) -> Array:
+        """Which elements of a result, by default of the one that failed, are out of bounds."""
+        name = name or self.worst
+        actual, (exact, bound) = self.results[name], self.case.answers[name]
+        with np.errstate(invalid="ignore"):
+            return np.asarray(~(np.abs(actual - exact) <= bound) & (actual != exact))
+
+
+def result_names(case: Case) -> tuple[str, ...]:
+    """What the call returns, in order."""
+    if case.grad_out is not None:
+        return "dq", "dk", "dv"
+    return ("out", "lse") if case.options.get("return_lse") else ("out",)
 
 
 class Runner(Protocol):
@@ -50,7 +76,7 @@ class Runner(Protocol):
 
 @dataclass(frozen=True)
 class Subject:
-    """A kernel, and how arrays get to it and back."""
+    """A forward or a backward pass, and how arrays get to it and back."""
 
     kernel: Kernel
     from_numpy: Callable[[Array], Any] = np.asarray
@@ -59,25 +85,30 @@ class Subject:
 
     def try_on(self, case: Case) -> Trial:
         first = case.earlier or case
-        axes, layouts = (0, 2, 1, 3) if self.bshd else (0, 1, 2, 3), case.layouts
-        buffers = [
-            lay_out(array.transpose(axes), layouts.get(name, "contiguous")).transpose(axes)
-            for name, array in (("q", first.q), ("k", first.k), ("v", first.v))
-        ]
+        layouts = case.layouts
+        buffers = {
+            name: self._buffer(array, layouts.get(name, "contiguous"))
+            for name, array in first.operands.items()
+        }
         trial, returned = self._call(first, buffers)
         if case.earlier is None or trial.fault:
             return trial
-        for buffer, array in zip(buffers, (case.q, case.k, case.v), strict=True):
-            buffer[...] = array
+        for name, buffer in buffers.items():
+            buffer[...] = case.operands[name]
         before = self.to_numpy(returned).tobytes()
         trial, _ = self._call(case, buffers)
         if not trial.fault and self.to_numpy(returned).tobytes() != before:
             return replace(trial, conventions=trial.conventions | {"output_reused"})
         return trial
 
-    def _call(self, case: Case, buffers: list[Array]) -> tuple[Trial, Any]:
-        arrays, layouts = case.arrays, case.layouts
-        operands = dict(zip("qkv", map(self.from_numpy, buffers), strict=True))
+    def _buffer(self, operand: Array, layout: str) -> Array:
+        if self.bshd and operand.ndim == 4:
+            return lay_out(operand.swapaxes(1, 2), layout).swapaxes(1, 2)
+        return lay_out(operand, layout)
+
+    def _call(self, case: Case, buffers: dict[str, Array]) -> tuple[Trial, Any]:
+        arrays, layouts, names = case.arrays | case.operands, case.layouts, result_names(case)
+        operands = {name: self.from_numpy(buffer) for name, buffer in buffers.items()}
         given = {
             name: self.from_numpy(lay_out(array, layouts.get(name, "contiguous")))
             for name, array in arrays.items()
@@ -86,7 +117,6 @@ class Subject:
         try:
             with np.errstate(all="ignore"):  # the probes overflow on purpose
                 returned = self.kernel(*operands.values(), **{**case.options, **given})
-                names = ("out", "lse") if case.options.get("return_lse") else ("out",)
                 values = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
                 results = [self.to_numpy(value) for value in values[: len(names)]]
                 after = {name: self.to_numpy(x) for name, x in (operands | given).items()}
@@ -111,6 +141,36 @@ def _describe(error: BaseException) -> str:
 
 
 def judge(case: Case, results: dict[str, Array]) -> Trial:
+    """The trial in which a kernel returned these results for this case."""
+    if case.grad_out is None:
+        return _judge_forward(case, results)
+    return _judge_backward(case, results)
+
+
+def _judge_backward(case: Case, results: dict[str, Array]) -> Trial:
+    if detail := _malformation(case, results):
+        return Trial(case, Fault.MALFORMED, detail)
+    with np.errstate(invalid="ignore"):
+        results = {name: array.astype(F64) for name, array in results.items()}
+    answers = case.answers
+    if not case.judges_empty_rows:  # whatever such a row holds reaches its batch's dk and dv
+        results["dq"][case.empty_rows] = 0
+        spoilt = case.empty_rows.any((1, 2))
+        for name in "dk", "dv":
+            results[name][spoilt] = answers[name].exact[spoilt]
+
+    is_zero = not any(exact.any() for exact, _ in answers.values())
+    decides = any((GROSS_ERROR * np.abs(exact) > bound).any() for exact, bound in answers.values())
+    trial = Trial(case, results=results, blind=not (is_zero or decides))
+    comparisons = {name: compare(results[name], *answers[name]) for name in results}
+    name = max(comparisons, key=lambda name: comparisons[name].ratio)
+    trial = replace(trial, ratio=comparisons[name].ratio)
+    if comparisons[name].ok:
+        return trial
+    return replace(trial, fault=Fault(name), detail=comparisons[name].explain(name))
+
+
+def _judge_forward(case: Case, results: dict[str, Array]) -> Trial:
     if case.q.dtype in FP8 and case.precision.output is None and results["out"].dtype == BF16:
         case = replace(case, precision=replace(case.precision, output=BF16))  # as usual as f16
     if detail := _malformation(case, results):
@@ -159,19 +219,24 @@ def _is_blind(case: Case) -> bool:
 
 def _malformation(case: Case, results: dict[str, Array]) -> str | None:
     for name, array in results.items():
-        shape = getattr(case.expected, name).shape
+        shape = case.answers[name].exact.shape
         if array.dtype not in FORMATS:
             return f"{name} has dtype {array.dtype}, which is not a floating-point format"
         if array.shape != shape:
             swapped = array.shape == (shape[0], shape[2], shape[1], *shape[3:])
             hint = ": the heads come before the queries" if swapped else ""
             return f"{name} has shape {array.shape}, expected {shape}{hint}"
-    actual, declared = results["out"].dtype, case.precision.resolve(case.problem).output
-    if FORMATS[actual].roundoff > FORMATS[declared].roundoff:
-        return (
-            f"out has dtype {short_name(actual)}, expected {short_name(declared)}; "
-            f"if that is meant, declare Precision(output={short_name(actual)!r})"
-        )
+    if case.grad_out is None:
+        formats = {"out": case.precision.resolve(case.problem).output}
+    else:
+        formats = {f"d{operand}": case.gradient_dtype(operand) for operand in "qkv"}
+    for name, declared in formats.items():
+        actual = results[name].dtype
+        if FORMATS[actual].roundoff > FORMATS[declared].roundoff:
+            return (
+                f"{name} has dtype {short_name(actual)}, expected {short_name(declared)}; "
+                f"if that is meant, declare Precision(output={short_name(actual)!r})"
+            )
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from attnladder.reference.core.formats import short_name
 from attnladder.reference.oracle.case import Shape
-from attnladder.reference.oracle.contract import FEATURES, Contract
+from attnladder.reference.oracle.contract import FEATURES, TRAINING_FEATURES, Contract
 
 NAMES_SHOWN = 2
 
@@ -37,7 +37,7 @@ def sizes_not_reached(shapes: Sequence[Shape]) -> Iterator[str]:
     )
 
 
-def not_declared(contract: Contract) -> Iterator[str]:
+def not_declared(contract: Contract, with_backward: bool) -> Iterator[str]:
     limits = contract.limits
     if missing := [name for name in FEATURES if name not in contract.features]:
         yield f"these features were not declared: {', '.join(missing)}"
@@ -58,4 +58,7 @@ def not_declared(contract: Contract) -> Iterator[str]:
     if any(ruled_out.values()):
         yield f"the limits rule out {'; '.join(what for what in ruled_out if ruled_out[what])}"
     dtypes = f"Q in {short_name(contract.dtype)} and K and V in {short_name(contract.kv_dtype)}"
-    yield f"only the forward pass was probed, with {dtypes}, and without dropout"
+    probed = "the forward pass, dq, dk and dv were" if with_backward else "the forward pass was"
+    yield f"only {probed} probed, with {dtypes}, and without dropout"
+    if with_backward and (inference := contract.features - TRAINING_FEATURES - {"lse"}):
+        yield f"the backward pass was not probed with {' or '.join(sorted(inference))}"

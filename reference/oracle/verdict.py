@@ -14,6 +14,7 @@ from attnladder.reference.problem import Problem
 
 GROSS_ERROR = 0.5  # a check that lets this share of a row go missing decides nothing
 WIDE_BOUND = 1 / 16  # a row whose bounds are this share of its size is also judged as a whole
+BLIND_SHARE = 0.25  # of a head's gradient: rows that hold less may be too small to judge
 ROWS_SHOWN = 3
 
 
@@ -74,6 +75,36 @@ def judge_result(
     if blind.any():
         return Judgement(Verdict.UNDETERMINED, _undetermined(name, blind), comparison)
     return Judgement(Verdict.PASS, "", comparison)
+
+
+def judge_gradient(
+    name: str, actual: Array, exact: Array, bound: Array, *, heads_axis: int = 1
+) -> Judgement:
+    """Judge a gradient, whose last axis is a row, against its float64 value.
+
+    Many rows of a gradient nearly vanish, as where one key rules a softmax, and rounding rightly
+    swamps those. So it is undetermined only where such rows hold much of a head's gradient.
+    """
+    comparison = compare(actual, exact, bound)
+    if not comparison.ok:
+        return Judgement(Verdict.FAIL, comparison.explain(name), comparison)
+    if not (share := blind_share(exact, bound, heads_axis)) > BLIND_SHARE:
+        return Judgement(Verdict.PASS, "", comparison)
+    reason = (
+        f"in rows that hold {share:.0%} of a head's {name}, rounding may move the result by half "
+        "its size, so a wrong one would pass too: the terms cancel, or the precision is too coarse "
+        "for so many of them, or for such large logits or biases"
+    )
+    return Judgement(Verdict.UNDETERMINED, reason, comparison)
+
+
+def blind_share(exact: Array, bound: Array, heads_axis: int = 1) -> float:
+    """The largest share of any head's gradient that lies in rows where half of it would pass."""
+    exact, bound = (np.array(x, ndmin=4, copy=None).swapaxes(1, heads_axis) for x in (exact, bound))
+    sizes = np.linalg.norm(exact, axis=3)
+    blind = ~(GROSS_ERROR * np.abs(exact) > bound).any(3)
+    whole = sizes.sum(2)
+    return float(((sizes * blind).sum(2) / np.where(whole > 0, whole, 1)).max(initial=0))
 
 
 def _judge_rows(

@@ -31,7 +31,7 @@ _NAMES_IN = {
     "reference.oracle.contract": ["Limits"],
     "reference.oracle.mistakes": ["MISTAKES"],
     "reference.oracle.report": ["Report"],
-    "testing": ["UndeterminedWarning", "assert_attention_close"],
+    "testing": ["UndeterminedWarning", "assert_attention_close", "assert_gradients_close"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
 
@@ -68,6 +68,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from attnladder.reference.oracle.report import Report as Report
     from attnladder.testing import UndeterminedWarning as UndeterminedWarning
     from attnladder.testing import assert_attention_close as assert_attention_close
+    from attnladder.testing import assert_gradients_close as assert_gradients_close
 else:
 
     def __getattr__(name: str) -> Any:

@@ -5,10 +5,12 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,14 +24,20 @@ from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle import untested
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Contract, Limits, declare
-from attnladder.reference.oracle.probes import asked_probes, recipes
+from attnladder.reference.oracle.probes import (
+    asked_probes,
+    backward_recipes,
+    recipes,
+    with_grad_out,
+)
 from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.report import Report
-from attnladder.reference.oracle.run import Schedule, examine
+from attnladder.reference.oracle.run import Schedule, both_passes, examine
 from attnladder.reference.oracle.strides import FAR_AXES, LAYOUTS, layouts_of
 from attnladder.reference.oracle.trial import Kernel, Runner, Subject
 
 QUIET_SECONDS = 5.0  # a check that takes longer reports its progress this often
+FORWARD_SHARE = 0.4  # of a budget that both passes share
 _ON_THE_HOST = ("numpy", "torch", "torch:cpu")
 
 
@@ -48,6 +56,7 @@ def check(
     budget: float | None = None,
     fail_fast: bool = False,
     isolate: bool = False,
+    backward: Kernel | str | None = None,
 ) -> Report:
     """Say whether an attention kernel is right, and if it is not, what its mistake is.
 
@@ -71,39 +80,71 @@ def check(
             nothing has failed, the verdict is "undetermined".
         fail_fast: Stop at the first probe that fails, and diagnose that.
         isolate: Run the kernel in a child process, so that a crash or a hang is a finding.
+        backward: Check dq, dk and dv too. Either a function that returns them, called as
+            `backward(grad_out, q, k, v, out, lse, **options)` with the exact `out` and `lse`,
+            rounded; or "autograd", to differentiate a PyTorch or JAX kernel.
 
     Returns:
         A report, with a `verdict`. It prints as a diagnosis, or as what a pass did not cover.
     """
     contract = _fitted(declare(dtype, kv_dtype, features, precision, limits), kernel)
-    subject = _subject(kernel, arrays, contract.dtype, contract.kv_dtype)
     strict = arguments.flag("strict", strict)
-    asked = list(asked_probes(shapes, contract))
-    required = {recipe.name for recipe in asked}
-    schedule = Schedule(required, _seconds(budget), arguments.flag("fail_fast", fail_fast))
-    chosen = [*asked, *_recipes(contract, arrays, seed)]
-    cases = (recipe.case(contract, seed) for recipe in _with_progress(chosen))
-    with _runner(subject, arrays, isolate) as runner:
-        report = examine(runner, cases, contract.limits, strict=strict, schedule=schedule)
+    schedule = Schedule((), _seconds(budget), arguments.flag("fail_fast", fail_fast))
+    started = time.monotonic()
 
-    gaps = [*report.untested, *untested.not_declared(contract)]
+    def prepare(contract: Contract, backward: Kernel | str | None) -> Callable[[float], Report]:
+        """Check one pass's arguments now, so that no mistake in them waits for the other pass."""
+        subject = _subject(kernel, backward, arrays, contract.dtype, contract.kv_dtype)
+        asked, ours = _recipes(contract, arrays, seed, shapes, backward is not None)
+
+        def run(seconds: float) -> Report:
+            plan = replace(schedule, required={recipe.name for recipe in asked}, budget=seconds)
+            cases = (recipe.case(contract, seed) for recipe in _with_progress([*asked, *ours]))
+            with _runner(subject, arrays, isolate) as runner:
+                return examine(runner, cases, contract.limits, strict=strict, schedule=plan)
+
+        return run
+
+    shapes = list(shapes) if isinstance(shapes, Iterator) else shapes  # each pass reads them
+    check_forward = prepare(contract, None)
+    if backward is None:
+        report = check_forward(schedule.budget)
+    else:
+        check_backward = prepare(contract.for_backward(), backward)
+        report = check_forward(schedule.budget * FORWARD_SHARE)
+        # Autograd would only repeat the forward's mistake.
+        if report.ok or not (fail_fast or isinstance(backward, str)):
+            seconds_left = max(schedule.budget - (time.monotonic() - started), 0)
+            report = both_passes(report, check_backward(seconds_left))
+        else:
+            reason = "the backward pass was not probed, because the forward pass failed"
+            report = replace(report, untested=(*report.untested, reason))
+
+    gaps = [*report.untested, *untested.not_declared(contract, backward is not None)]
     if lost := _layouts_lost(arrays):
         gaps.append(f"arrays of {arrays} cannot be given these layouts: {', '.join(lost)}")
     return replace(report, untested=tuple(gaps))
 
 
+@dataclass(frozen=True, repr=False, eq=False)
 class Probe:
     """One of `check`'s probes. `probe(kernel)` raises AssertionError if the kernel fails it."""
 
-    def __init__(self, recipe: Recipe, contract: Contract, arrays: str, strict: bool, seed: int):
-        self.__name__ = recipe.name  # pytest takes a parameter's id from this
-        self._recipe, self._contract = recipe, contract
-        self._arrays, self._strict, self._seed = arrays, strict, seed
+    _recipe: Recipe
+    _contract: Contract
+    _arrays: str
+    _strict: bool
+    _seed: int
+    _backward: Kernel | str | None
+
+    @property
+    def __name__(self) -> str:  # pytest takes a parameter's id from this
+        return self._recipe.name
 
     def __call__(self, kernel: Kernel) -> Report:
         __tracebackhide__ = True  # pytest then points at the caller
         contract = _fitted(self._contract, kernel)
-        subject = _subject(kernel, self._arrays, contract.dtype, contract.kv_dtype)
+        subject = _subject(kernel, self._backward, self._arrays, contract.dtype, contract.kv_dtype)
         cases = [self._recipe.case(contract, self._seed)]
         report = examine(subject, cases, contract.limits, strict=self._strict)
         if not report.ok:
@@ -125,12 +166,20 @@ def probes(
     strict: bool = False,
     seed: int = 0,
     shapes: Iterable[Mapping[str, int]] = (),
+    backward: Kernel | str | None = None,
 ) -> list[Probe]:
     """The probes that `check` would run with these arguments, for `pytest.mark.parametrize`."""
     contract = declare(dtype, kv_dtype, features, precision, limits)
     strict = arguments.flag("strict", strict)
-    chosen = [*asked_probes(shapes, contract), *_recipes(contract, arrays, seed)]
-    return [Probe(recipe, contract, arrays, strict, seed) for recipe in chosen]
+    shapes = list(shapes) if isinstance(shapes, Iterator) else shapes  # each pass reads them
+    passes: list[tuple[Contract, Kernel | str | None]] = [(contract, None)]
+    if backward is not None:
+        passes.append((contract.for_backward(), backward))
+    return [
+        Probe(recipe, claimed, arrays, strict, seed, function)
+        for claimed, function in passes
+        for recipe in chain(*_recipes(claimed, arrays, seed, shapes, function is not None))
+    ]
 
 
 def replay(
@@ -140,24 +189,36 @@ def replay(
     arrays: str = "numpy",
     strict: bool = False,
     isolate: bool = False,
+    backward: Kernel | str | None = None,
 ) -> Report:
-    """Judge a kernel on one case: a finding's `case`, or the file to which it was saved."""
+    """Judge a kernel on one case: a finding's `case`, or the file to which it was saved.
+
+    A case of the backward pass needs `backward`, as in `check`.
+    """
     case = case if isinstance(case, Case) else Case.load(case)
-    subject = _subject(kernel, arrays, case.q.dtype, case.k.dtype)
+    if case.grad_out is None:
+        backward = None
+    elif backward is None:
+        raise ArgumentError("the case is a call of the backward pass, so replay needs backward")
+    subject = _subject(kernel, backward, arrays, case.q.dtype, case.k.dtype)
     with _runner(subject, arrays, isolate) as runner:
         return examine(runner, [case], None, strict=arguments.flag("strict", strict))
 
 
-def _recipes(contract: Contract, arrays: str, seed: int) -> list[Recipe]:
+def _recipes(
+    contract: Contract, arrays: str, seed: int, shapes: Any, of_backward: bool
+) -> tuple[list[Recipe], list[Recipe]]:
+    """One pass's probes: those in the caller's shapes, and ours."""
     if arguments.integer("seed", seed) < 0:
         raise ArgumentError(f"seed is {seed}; it cannot be negative")
-    lost, chosen = set(_layouts_lost(arrays)), []
-    for recipe in recipes(contract, seed):
+    asked = asked_probes(shapes, contract)
+    lost, ours = set(_layouts_lost(arrays)), []
+    for recipe in (backward_recipes if of_backward else recipes)(contract, seed):
         if lost.isdisjoint(layouts_of(recipe.strides).values()):
-            chosen.append(recipe)
-        elif not recipe.name.startswith("strides"):  # it is about more than its layout
-            chosen.append(replace(recipe, strides="contiguous"))
-    return chosen
+            ours.append(recipe)
+        elif "strides" not in recipe.name:  # it is about more than its layout
+            ours.append(replace(recipe, strides="contiguous"))
+    return list(with_grad_out(asked, seed) if of_backward else asked), ours
 
 
 def _layouts_lost(arrays: str) -> list[str]:
@@ -165,7 +226,7 @@ def _layouts_lost(arrays: str) -> list[str]:
     if arrays in _ON_THE_HOST:
         return []
     if str(arrays).startswith("torch"):  # on a device, the far gaps would be real gigabytes
-        return ["fenced", "expanded", *FAR_AXES]
+        return ["fenced", "expanded", "scalar", *FAR_AXES]
     return [layout for layout in LAYOUTS if layout != "contiguous"]  # the others make copies
 
 
@@ -189,16 +250,58 @@ def _fitted(contract: Contract, kernel: Kernel) -> Contract:
     return kernel.fit(contract) if isinstance(kernel, Adapted) else contract
 
 
-def _subject(kernel: Kernel, arrays: str, *dtypes: DType) -> Subject:
+def _subject(kernel: Kernel, backward: Any, arrays: str, *dtypes: DType) -> Subject:
+    """The kernel itself, or its backward pass if there is a `backward`."""
     if not callable(kernel):
         raise ArgumentTypeError(
             f"kernel must be a function of q, k and v, not {type(kernel).__name__}"
         )
-    subject = Subject(kernel, foreign.converter(arrays), _as_array)
+    function = kernel if backward is None else _backward_pass(kernel, backward, arrays)
+    subject = Subject(function, foreign.converter(arrays), _as_array)
     for dtype in dtypes:  # JAX narrows float64 unless it is told not to
         if subject.to_numpy(subject.from_numpy(np.zeros(1, dtype))).dtype != dtype:
             raise ArgumentError(f"{arrays} arrays cannot hold {short_name(dtype)} here")
     return replace(subject, bshd=isinstance(kernel, Adapted) and kernel.bshd)
+
+
+def _backward_pass(kernel: Kernel, backward: Any, arrays: str) -> Kernel:
+    if callable(backward):
+        return cast(Kernel, backward)
+    if not isinstance(backward, str) or backward != "autograd":
+        raise ArgumentTypeError(f'backward must be a function or "autograd", not {backward!r}')
+    library = str(arrays).partition(":")[0]
+    if library not in ("torch", "jax"):
+        raise ArgumentError(f'backward="autograd" needs arrays="torch" or "jax", not {arrays!r}')
+    return partial(_by_torch if library == "torch" else _by_jax, kernel)
+
+
+# Where a row sees no key, some libraries return V's mean and not 0. The forward's probes judge
+# that. These two send no gradient into such a row, so that it is not held against them twice.
+
+
+def _by_torch(
+    kernel: Kernel, grad_out: Any, q: Any, k: Any, v: Any, _: Any, lse: Any, **options: Any
+) -> Any:
+    torch = sys.modules["torch"]
+    with torch.enable_grad():
+        leaves = [operand.detach().requires_grad_() for operand in (q, k, v)]
+        out = _first(kernel(*leaves, **options))
+    filled = (lse == -math.inf) & (out != 0).any(3)
+    if filled.any():  # otherwise grad_out keeps its strides
+        grad_out = grad_out * ~filled[..., None]
+    return torch.autograd.grad(out, leaves, grad_out, materialize_grads=True)
+
+
+def _by_jax(
+    kernel: Kernel, grad_out: Any, q: Any, k: Any, v: Any, _: Any, lse: Any, **options: Any
+) -> Any:
+    out, pull_back = sys.modules["jax"].vjp(lambda *qkv: _first(kernel(*qkv, **options)), q, k, v)
+    filled = (lse == -math.inf) & (out != 0).any(3)
+    return pull_back((grad_out * ~filled[..., None]).astype(out.dtype))
+
+
+def _first(returned: Any) -> Any:
+    return returned[0] if isinstance(returned, tuple | list) else returned
 
 
 def _as_array(value: Any) -> Array:

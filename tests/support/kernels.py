@@ -155,3 +155,16 @@ SOUND = (
     split_keys,
     one_key_at_a_time,
 )
+
+
+def related_tokens(kind, rng, keys=3000, dim=32):
+    """Inputs whose rounding errors are far from independent."""
+    q, k, v = (rng.standard_normal((1, 1, length, dim)) for length in (24, keys, keys))
+    if kind == "values are keys":
+        return q * rng.choice([0.01, 0.1, 1], (24, 1)), k, k
+    if kind == "opposite halves":
+        return q / 50, k, v / 8 + np.sign(np.arange(keys) - keys / 2 + 0.5)[:, None] * v[:, :, :1]
+    if kind == "equal channels":
+        return q, k, v[..., :1].repeat(dim, 3)
+    tokens = rng.zipf(1.3, keys) % keys if kind == "text" else rng.integers(kind, size=keys)
+    return q, k[:, :, tokens], v[:, :, tokens]

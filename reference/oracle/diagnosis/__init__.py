@@ -7,6 +7,7 @@ The evidence comes from experiments on the kernel, and needs no list of mistakes
     shrink.py       the smallest call that still fails
     clues.py        what that call needs in order to fail, and where its result is wrong
     weights.py      which keys are dropped, counted twice or misweighted
+    gradients.py    the same for a backward pass
 
 A name or a hint comes on top of that, and only if it predicts what the kernel does:
 

@@ -11,7 +11,6 @@ from attnladder.reference.core.formats import Array
 from attnladder.reference.oracle.contract import Limits
 from attnladder.reference.oracle.diagnosis import variants
 from attnladder.reference.oracle.diagnosis.experiments import Experiments
-from attnladder.reference.oracle.diagnosis.hypotheses import wrong_elements
 from attnladder.reference.oracle.diagnosis.variants import Size
 from attnladder.reference.oracle.trial import Trial
 
@@ -110,10 +109,10 @@ def largest_logit(trial: Trial) -> float:
 
 def where_wrong(trial: Trial) -> Iterator[str]:
     """Which batches, heads, queries and channels of a probe's result are wrong, and how."""
-    name, wrong = wrong_elements(trial)
-    case = trial.case
-    labels = ["batch", "head", "query"]
-    if name == "out" and 2 * np.count_nonzero(case.v) > case.v.size:
+    case, name, wrong = trial.case, trial.worst, trial.wrong()
+    labels = ["batch", "KV head", "key"] if name in ("dk", "dv") else ["batch", "head", "query"]
+    factor = {"out": case.v, "dq": case.k, "dk": case.q, "dv": case.grad_out}.get(name)
+    if factor is not None and 2 * np.count_nonzero(factor) > factor.size:
         labels.append("channel")  # in a sparse V, a channel stands for keys
     places = []
     for axis, label in enumerate(labels):
@@ -123,14 +122,17 @@ def where_wrong(trial: Trial) -> Iterator[str]:
     if places:
         yield f"in the probe {case.name}, {name} is wrong only in {'; and in '.join(places)}"
 
-    actual, exact = trial.results[name][wrong], getattr(case.expected, name)[wrong]
-    if len(actual) >= 8 and not actual.any():
+    yield from common_error(name, trial.results[name][wrong], case.answers[name].exact[wrong])
+
+
+def common_error(name: str, actual: Array, exact: Array) -> Iterator[str]:
+    """What the wrong elements share, if they do: they are 0, or off by a factor or an offset."""
+    if len(actual) < 8 or not np.isfinite(actual).all():
+        return
+    if not actual.any():
         yield f"where it is wrong, {name} is 0"
-    elif len(actual) >= 8 and np.isfinite(actual).all() and exact.all():
-        yield from _common_error(name, actual, exact)
-
-
-def _common_error(name: str, actual: Array, exact: Array) -> Iterator[str]:
+    if not actual.any() or not exact.all():
+        return
     low, factor, high = np.percentile(actual / exact, [10, 50, 90])
     if high - low < 0.2 * abs(factor - 1):
         yield f"where it is wrong, {name} is {shown(factor)} times what it should be"

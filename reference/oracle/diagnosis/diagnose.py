@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from attnladder.reference.oracle.case import Case
-from attnladder.reference.oracle.diagnosis import clues, variants, weights
+from attnladder.reference.oracle.diagnosis import clues, gradients, variants, weights
 from attnladder.reference.oracle.diagnosis.experiments import Experiments
 from attnladder.reference.oracle.diagnosis.hypotheses import (
     Hypothesis,
     Support,
     best_hypothesis,
     sample,
-    wrong_elements,
 )
 from attnladder.reference.oracle.diagnosis.rounding import preset_hint
 from attnladder.reference.oracle.diagnosis.shrink import shrink
@@ -89,6 +88,10 @@ class Diagnosis:
         if example.fault in (Fault.OUT, Fault.LSE):
             evidence += clues.where_wrong(example)
             evidence += weights.read_out(self.experiments, smallest, with_all_keys)
+        elif example.fault in (Fault.DQ, Fault.DK, Fault.DV):
+            evidence += gradients.which_gradients(trials)
+            evidence += clues.where_wrong(example)
+            evidence += gradients.one_query(self.experiments, smallest)
         return smallest, evidence
 
     def _bad_calls(self, fault: Fault) -> Iterator[Finding]:
@@ -192,8 +195,8 @@ class Diagnosis:
                 evidence = [*preset_hint(trials, self.passed)]  # rounding is in no one place
             if support.against:
                 evidence.append("other probes would show this and pass: it is on one path only")
-            finding = _finding(hypothesis.mistake.name, trials, smallest, *evidence)
-            yield replace(finding, message=hypothesis.message)
+            name, details = hypothesis.mistake.name, (smallest.detail, *evidence)
+            yield Finding(name, hypothesis.message, _names(trials), smallest.case, details)
 
     def _is_credible(self, match: _Match, matches: Sequence[_Match]) -> bool:
         support, count = match.support, len(match.trials)
@@ -281,7 +284,7 @@ def _too_near_to_tell(hypothesis: Hypothesis, trial: Trial) -> bool:
 
 
 def _only_in_empty_rows(trial: Trial) -> bool:
-    return trial.fault == Fault.OUT and not wrong_elements(trial)[1][~trial.case.empty_rows].any()
+    return trial.fault == Fault.OUT and not trial.wrong()[~trial.case.empty_rows].any()
 
 
 def _layout_mistake(case: Case) -> tuple[int, str]:
@@ -296,7 +299,8 @@ def _stale_argument(trial: Trial) -> str | None:
     """The arguments of the earlier call with which the second call's result would be right."""
     case, earlier = trial.case, trial.case.earlier
     assert earlier is not None
-    suspects = {name: replace(case, **{name: getattr(earlier, name)}) for name in "qkv"}
+    operands = [name for name in case.operands if name in case.arrays]
+    suspects = {name: replace(case, **{name: getattr(earlier, name)}) for name in operands}
     for name, value in earlier.options.items():
         suspects[name] = replace(case, options={**case.options, name: value})
     suspects |= {"k and v": replace(case, k=earlier.k, v=earlier.v), "arguments": earlier}
@@ -310,7 +314,7 @@ def _differ(first: Trial, second: Trial) -> bool:
     """Whether the wrong elements of one run are other numbers in another, beyond rounding."""
     if not second.results:
         return False
-    name, wrong = wrong_elements(first)
+    name, wrong = first.worst, first.wrong()
     one, other = first.results[name][wrong], second.results[name][wrong]
-    bound = getattr(first.case.expected, f"{name}_bound")[wrong]
+    bound = first.case.answers[name].bound[wrong]
     return not np.isclose(one, other, rtol=0.01, atol=2 * bound, equal_nan=True).all()

@@ -9,8 +9,8 @@ import numpy as np
 from attnladder.reference.core.formats import FORMATS, Array
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
-from attnladder.reference.oracle.mistakes import MISTAKES, Mistake
-from attnladder.reference.oracle.trial import Fault, Trial, drifts, judge
+from attnladder.reference.oracle.mistakes import BACKWARD_MISTAKES, MISTAKES, Mistake
+from attnladder.reference.oracle.trial import Fault, Kernel, Trial, drifts, judge, result_names
 
 WITNESSES = 24  # how many failed trials, and how many passed ones, rival hypotheses are tried on
 SHORT_ROW = 512
@@ -24,16 +24,18 @@ class Hypothesis:
 
     mistake: Mistake
     settings: dict[str, Any]
+    only_in: tuple[str, ...] = ()  # of the gradients: dq often has a kernel of its own
 
     @property
     def message(self) -> str:
         return self.mistake._message.format(**self.settings)
 
     def predict(self, case: Case) -> Trial:
-        model = self.mistake._model(case.precision, **self.settings)
-        returned = model(case.q, case.k, case.v, **case.options)
-        values = returned if isinstance(returned, tuple) else (returned,)
-        return judge(case, dict(zip(("out", "lse"), values, strict=False)))
+        results = run_model(self.mistake._model(case.precision, **self.settings), case)
+        for name in results:
+            if self.only_in and name not in self.only_in:
+                results[name] = case.answers[name].exact
+        return judge(case, results)
 
     def reproduces(self, trial: Trial) -> bool:
         if not trial.results:
@@ -47,6 +49,21 @@ class Hypothesis:
             alike &= (trial.fault == Fault.LSE) == (predicted.fault == Fault.LSE)
             return alike and passes_under(model.rounding(trial.case.precision), trial) is not False
         return _same_drift(trial, predicted) or _same_values(trial, predicted)
+
+
+def run_model(model: Kernel, case: Case) -> dict[str, Array]:
+    """What one of our own NumPy kernels returns. They need none of a `Subject`'s precautions."""
+    returned = model(*case.operands.values(), **case.options)
+    values = returned if isinstance(returned, tuple) else (returned,)
+    return dict(zip(result_names(case), values, strict=True))
+
+
+def wrong_results(trials: Sequence[Trial]) -> tuple[str, ...]:
+    """The results that are out of bounds in any of these trials."""
+    names = dict.fromkeys(name for trial in trials for name in trial.results)
+    return tuple(
+        name for name in names if any(name in x.results and x.wrong(name).any() for x in trials)
+    )
 
 
 def passes_under(precision: Precision, trial: Trial) -> bool | None:
@@ -67,42 +84,39 @@ def _same_drift(trial: Trial, predicted: Trial) -> bool:
     return bool(np.linalg.norm(found) > max(1, 4 * np.linalg.norm(found - modelled)))
 
 
-def wrong_elements(trial: Trial, name: str | None = None) -> tuple[str, Array]:
-    """The result that failed, unless one is named, and which of its elements are out of bounds."""
-    name, expected = name or ("lse" if trial.fault == Fault.LSE else "out"), trial.case.expected
-    actual, exact = trial.results[name], getattr(expected, name)
-    with np.errstate(invalid="ignore"):
-        return name, ~(np.abs(actual - exact) <= getattr(expected, f"{name}_bound")) & (
-            actual != exact
-        )
-
-
 def _same_values(trial: Trial, predicted: Trial) -> bool:
-    name, wrong = wrong_elements(trial)
-    if not wrong.any() or not predicted.fault:
+    """In the result that failed, or in all three gradients, which tell many mistakes apart."""
+    if not trial.wrong().any() or not predicted.fault:
         return False
-    expected, precision = trial.case.expected, trial.case.precision.resolve(trial.case.problem)
-    actual, model = trial.results[name], predicted.results[name]
+    names = [trial.worst] if trial.case.grad_out is None else trial.results
+    return all(_same_result(trial, predicted, name) for name in names)
+
+
+def _same_result(trial: Trial, predicted: Trial, name: str) -> bool:
+    precision = trial.case.precision.resolve(trial.case.problem)
+    actual, model, wrong = trial.results[name], predicted.results[name], trial.wrong(name)
+    exact, bound = trial.case.answers[name]
     roundoff = FORMATS[precision.probs].roundoff + FORMATS[precision.output].roundoff + 1e-5
     with np.errstate(invalid="ignore"):
         # The bound is that of the right answer. A wrong one rounds with its own size.
         size = np.where(np.isfinite(model), np.abs(model), 0)
-        own_rounding = (
-            roundoff * (4 * size + size.max(-1, keepdims=True)) if name == "out" else 1e-5 * size
-        )
+        if name == "lse":
+            own_rounding = 1e-5 * size
+        else:
+            own_rounding = roundoff * (4 * size + size.max(-1, keepdims=True))
         residual = np.abs(actual - model)
         residual[~np.isfinite(actual) & ~np.isfinite(model)] = 0
-        close = residual <= 2 * getattr(expected, f"{name}_bound") + own_rounding
-        closer = (residual == 0) | (2 * residual < np.abs(actual - getattr(expected, name)))
-    return bool(
-        close.mean() >= 0.995 and closer[wrong].mean() >= 0.75 and close[wrong].mean() > 0.9
+        close = residual <= 2 * bound + own_rounding
+        closer = (residual == 0) | (2 * residual < np.abs(actual - exact))
+    explains_errors = not wrong.any() or (
+        closer[wrong].mean() >= 0.75 and close[wrong].mean() > 0.9
     )
+    return bool(close.mean() >= 0.995 and explains_errors)
 
 
 def _conclusive(trial: Trial) -> bool:
     """NaN and zeros have many causes. Many distinct wrong values have one."""
-    name, wrong = wrong_elements(trial)
-    values = trial.results[name][wrong]
+    values = trial.results[trial.worst][trial.wrong()]
     return trial.ratio > 20 and len(np.unique(values[np.isfinite(values)])) >= CONCLUSIVE
 
 
@@ -110,11 +124,15 @@ def _candidates(case: Case, failed: Sequence[Trial]) -> Iterator[Hypothesis]:
     # Mistakes in hiding keys are listed under one of these features, but any may be the cause.
     here = case.features | (set() if case.visible.all() else {"causal", "mask"})
     anywhere = here.union(*(trial.case.features for trial in failed))
-    for mistake in MISTAKES.values():
+    library, only_in = MISTAKES, tuple[str, ...]()
+    if case.grad_out is not None:
+        library, only_in = BACKWARD_MISTAKES, wrong_results(failed)
+    for mistake in library.values():
         in_format = case.k.dtype in mistake.dtypes or case.q.dtype in mistake.dtypes
         in_use = here.issuperset(mistake.features[:1]) and anywhere.issuperset(mistake.features)
-        if mistake._evidence != "behaviour" and in_format and in_use and mistake is not _ANY_SCALE:
-            yield from (Hypothesis(mistake, settings) for settings in mistake._variants)
+        is_modelled = mistake._evidence != "behaviour" and mistake.name != _ANY_SCALE.name
+        if is_modelled and in_format and in_use:
+            yield from (Hypothesis(mistake, settings, only_in) for settings in mistake._variants)
     for trial in failed:
         if trial.case.statistical and (factor := _scale_factor(trial)):
             yield Hypothesis(_ANY_SCALE, {"factor": factor})

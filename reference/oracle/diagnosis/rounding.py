@@ -12,8 +12,9 @@ import numpy as np
 
 from attnladder.reference.core.formats import Array
 from attnladder.reference.core.precision import Precision, presets
-from attnladder.reference.oracle.diagnosis.hypotheses import passes_under, sample
+from attnladder.reference.oracle.diagnosis.hypotheses import passes_under, run_model, sample
 from attnladder.reference.oracle.mistakes.flash import Flash
+from attnladder.reference.oracle.mistakes.flash_backward import backward_of
 from attnladder.reference.oracle.trial import Trial, judge
 
 MOST_MODELLED = 120  # probes
@@ -38,10 +39,10 @@ def _resembles(precision: Precision, failed: Sequence[Trial], passed: Sequence[T
         for trial in sample(light, MOST_MODELLED):
             case = trial.case
             if not case.overflows(precision):
-                options = {**case.options, "return_lse": True}
-                out, lse = _RoundsAsDeclared(precision)(case.q, case.k, case.v, **options)
-                results = {"out": out, "lse": lse}
-                modelled = judge(case, {name: results[name] for name in trial.results}).ratio
+                model = (
+                    _RoundsAsDeclared if case.grad_out is None else backward_of(_RoundsAsDeclared)
+                )
+                modelled = judge(case, run_model(model(precision), case)).ratio
                 if modelled > 2.5:
                     agreements.append(trial.ratio > max(modelled / ALIKE, 1))
     return len(agreements) >= LEAST_WITNESSES and bool(np.mean(agreements) >= 0.75)

@@ -8,7 +8,6 @@ import numpy as np
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import Limits
 from attnladder.reference.oracle.diagnosis.experiments import Experiments
-from attnladder.reference.oracle.diagnosis.hypotheses import wrong_elements
 from attnladder.reference.oracle.diagnosis.variants import Size, simpler
 from attnladder.reference.oracle.trial import Fault, Trial
 
@@ -87,9 +86,15 @@ class _Search:
 
 def _first_wrong(trial: Trial, size: Size) -> int:
     """Where along this size the first wrong element lies; 0 if that is not known."""
-    if not trial.results or not (wrong := wrong_elements(trial)[1]).any():
+    if not trial.results or not (wrong := trial.wrong()).any():
         return 0
-    batch, head, query = map(int, np.unravel_index(wrong.argmax(), wrong.shape)[:3])
-    group, within_group = divmod(head, trial.case.shape.heads // Size.GROUPS.of(trial.case))
-    places = {Size.BATCH: batch, Size.GROUPS: group, Size.GROUP: within_group, Size.QUERIES: query}
+    batch, head, row = map(int, np.unravel_index(wrong.argmax(), wrong.shape)[:3])
+    group, within_group = divmod(head, wrong.shape[1] // Size.GROUPS.of(trial.case))
+    rows = Size.KEYS if trial.fault in (Fault.DK, Fault.DV) else Size.QUERIES
+    places: dict[Size, int] = {
+        Size.BATCH: batch,
+        Size.GROUPS: group,
+        Size.GROUP: within_group,
+        rows: row,
+    }
     return places.get(size, 0)

@@ -139,7 +139,8 @@ def with_ordinary_logits(case: Case, seed: int, head_size: tuple[int, int] | Non
     if v_dim < case.shape.v_dim:  # V may be sparse, so fold it, or some keys would not show at all
         padded = np.pad(case.v.astype(F32), [*3 * [(0, 0)], (0, -case.shape.v_dim % v_dim)])
         v = _stored(padded.reshape(*v.shape[:3], -1, v_dim).mean(3), like=v)
-    return replace(case, q=q.astype(case.q.dtype), k=k.astype(case.k.dtype), v=v)
+    grad_out = None if case.grad_out is None else case.grad_out.take(range(v_dim), 3, mode="wrap")
+    return replace(case, q=q.astype(case.q.dtype), k=k.astype(case.k.dtype), v=v, grad_out=grad_out)
 
 
 def with_fresh_values(case: Case, rng: np.random.Generator) -> Case:

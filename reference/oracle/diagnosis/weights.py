@@ -15,7 +15,6 @@ from attnladder.reference.exact import score_matrix
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.diagnosis.clues import RUNS_SHOWN, listed, runs_of, shown
 from attnladder.reference.oracle.diagnosis.experiments import ALLOWANCE, Experiments
-from attnladder.reference.oracle.diagnosis.hypotheses import wrong_elements
 from attnladder.reference.oracle.trial import Fault, Trial
 
 MOST_CALLS = 48
@@ -43,7 +42,7 @@ def read_out(experiments: Experiments, smallest: Trial, with_all_keys: Trial) ->
         calls[f"the same with {with_all_keys.case.shape.keys} keys"] = with_all_keys
     are_right = False
     for label, trial in calls.items():
-        case, wrong = trial.case, wrong_elements(trial)[1]
+        case, wrong = trial.case, trial.wrong()
         index = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)[:3]))
         # With Q = 0 the weights are equal, so no key is too light to be missed.
         for how, variant in (" and Q = 0", replace(case, q=np.zeros_like(case.q))), ("", case):
@@ -78,7 +77,7 @@ def _read_row(experiments: Experiments, case: Case, index: tuple[int, ...]) -> _
             return None
         expected = trial.case.expected
         arrays = trial.results["out"], expected.out, expected.out_bound
-        parts.append([*(x[index] / ONE for x in arrays), wrong_elements(trial, "out")[1][index]])
+        parts.append([*(x[index] / ONE for x in arrays), trial.wrong("out")[index]])
     return _Row(
         index, width, *(np.concatenate(x)[: -(-keys // width)] for x in zip(*parts, strict=True))
     )

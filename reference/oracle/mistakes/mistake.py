@@ -35,6 +35,12 @@ class Mistake:
     def message(self) -> str:
         return self._message.format(**self._variants[0])
 
+    @property
+    def _steps(self) -> set[str]:
+        """The names that its model defines in place of `Flash`'s."""
+        classes = self._model.__mro__[: self._model.__mro__.index(Flash)]
+        return {name for each in classes for name in vars(each)}
+
     def kernel(self) -> Kernel:
         """A new `kernel(q, k, v, **options)` with this mistake, for NumPy arrays."""
         return self._model(**self._variants[0])

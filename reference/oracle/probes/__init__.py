@@ -6,12 +6,13 @@ to the kernel's contract and draws the values, which gives a `Case`.
 
 from attnladder.reference.oracle.contract import Contract
 from attnladder.reference.oracle.probes.addresses import narrow_integer_probes, stride_probes
+from attnladder.reference.oracle.probes.backward import is_affordable, own_probes, with_grad_out
 from attnladder.reference.oracle.probes.covering import covering_probes
 from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.probes.families import small_probes
 from attnladder.reference.oracle.probes.shapes import asked_probes, model_probes
 
-__all__ = ["asked_probes", "recipes"]
+__all__ = ["asked_probes", "backward_recipes", "recipes", "with_grad_out"]
 
 
 def recipes(contract: Contract, seed: int) -> list[Recipe]:
@@ -23,5 +24,15 @@ def recipes(contract: Contract, seed: int) -> list[Recipe]:
         *model_probes(contract),
         *narrow_integer_probes(contract),
     ]
+    return _in_order(ours, contract)
+
+
+def backward_recipes(contract: Contract, seed: int) -> list[Recipe]:
+    """The same for a backward pass, whose contract is `for_backward`'s."""
+    shared = [recipe for recipe in recipes(contract, seed) if is_affordable(recipe, contract)]
+    return _in_order([*with_grad_out([*shared, *own_probes()], seed)], contract)
+
+
+def _in_order(ours: list[Recipe], contract: Contract) -> list[Recipe]:
     suitable = [recipe for recipe in ours if recipe.suits(contract)]
     return sorted(suitable, key=lambda recipe: recipe.shape(contract.limits).is_heavy)

@@ -20,7 +20,7 @@ NEAR_LAYOUTS = "bshd", "sliced", "transposed", "stepped"
 
 def stride_probes() -> Iterator[Recipe]:
     for layout in LAYOUTS:
-        if layout not in ("contiguous", "expanded"):
+        if layout not in ("contiguous", "expanded", "scalar"):
             base = Recipe(f"strides-{layout}", 5, 37, (spread(2),), batch=3, strides=layout)
             base = _long_enough(base, layout)
             yield base

@@ -41,6 +41,7 @@ class Recipe:
     period: int | None = None  # as in `Case`
     twice: bool = False  # follows a call of the same shapes, with other values
     spare_pages: int = 0  # so many unused pages come first in the pool
+    grad_out: "Callable[[Draft], Array] | None" = None  # with one, it probes the backward pass
 
     def suits(self, contract: Contract) -> bool:
         """Whether the kernel has the features and takes the strides that this probe needs."""
@@ -203,6 +204,14 @@ class Draft:
         table = np.where(unused, self.spare_page, first + table)
         self.options["page_table"] = table.astype(np.int32)
 
+    def _fitted(self, grad_out: Array) -> Array:
+        """In the output's format, and halved as a loss scaler would until dP and its sums fit."""
+        dtype = self.precision.output or self.contract.dtype
+        longest_v = np.linalg.norm(np.nan_to_num(self.v.astype(F64)), axis=3).max()
+        longest = np.linalg.norm(grad_out, axis=3).max() * max(longest_v, 1)
+        excess = 16 * longest / min(FORMATS[dtype].largest, FORMATS[self.contract.dtype].largest)
+        return _store(grad_out / 2.0 ** math.ceil(math.log2(max(excess, 1))), dtype)
+
     def finish(self) -> Case:
         recipe, contract, options = self.recipe, self.contract, self.options
         if "paged" in self.uses:
@@ -211,6 +220,7 @@ class Draft:
             options["bias"] = options["bias"].astype(self.bias_dtype)
         if "lse" in self.uses or (recipe.lse and "lse" in contract.features):
             options["return_lse"] = True
+        grad_out = None if recipe.grad_out is None else self._fitted(recipe.grad_out(self))
         case = Case(
             recipe.name,
             _store(self.q, contract.dtype),
@@ -222,6 +232,7 @@ class Draft:
             recipe.convention,
             recipe.statistical,
             contract.limits.empty_rows,
+            grad_out=grad_out,
         )
         if recipe.period is None:
             return case

@@ -73,6 +73,10 @@ def check(
     isolate: Annotated[
         bool, typer.Option("--isolate", help="Use a child process, to survive crashes and hangs.")
     ] = False,
+    backward: Annotated[
+        str | None,
+        typer.Option(help="Check the gradients too: autograd, or the backward's MODULE:FUNCTION."),
+    ] = None,
     save: Annotated[
         Path | None, typer.Option(help="Write the first failure's smallest case to this .npz.")
     ] = None,
@@ -97,8 +101,11 @@ def check(
         if signature != Signature.attention:
             kernel = getattr(adapters, f"from_{signature}")(kernel)
             supported = kernel.features
+        gradients = backward if backward is None or backward == "autograd" else _load(backward)
         if replay is not None:
-            report = checking.replay(kernel, replay, arrays=arrays, strict=strict, isolate=isolate)
+            report = checking.replay(
+                kernel, replay, arrays=arrays, strict=strict, isolate=isolate, backward=gradients
+            )
         else:
             report = checking.check(
                 kernel,
@@ -114,6 +121,7 @@ def check(
                 budget=budget,
                 fail_fast=fail_fast,
                 isolate=isolate,
+                backward=gradients,
             )
     print(json.dumps(report.as_dict(), indent=2) if as_json else report)
     if save is not None and not report.ok:

@@ -6,7 +6,13 @@ import pytest
 import attnladder as al
 from attnladder.reference.core.formats import BF16, E4M3FN, E5M2, F16, F32, FORMATS, FP8
 from support.cases import qkv
-from support.kernels import backwards_in_base_2, one_key_at_a_time, split_keys, sums_rounded_probs
+from support.kernels import (
+    backwards_in_base_2,
+    one_key_at_a_time,
+    related_tokens,
+    split_keys,
+    sums_rounded_probs,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::attnladder.UndeterminedWarning")
 
@@ -73,19 +79,6 @@ def test_a_row_that_fails_as_a_whole_is_named_in_the_caller_s_layout():
     out[0, 0, 2] /= 2
     with pytest.raises(AssertionError, match=r"row out\[0, 2, 0\] .*1 of 3 rows"):
         al.assert_attention_close(*(x.swapaxes(1, 2) for x in (out, *arrays)), layout="bshd")
-
-
-def related_tokens(kind, rng, keys=3000, dim=32):
-    """Inputs whose rounding errors are far from independent."""
-    q, k, v = (rng.standard_normal((1, 1, length, dim)) for length in (24, keys, keys))
-    if kind == "values are keys":
-        return q * rng.choice([0.01, 0.1, 1], (24, 1)), k, k
-    if kind == "opposite halves":
-        return q / 50, k, v / 8 + np.sign(np.arange(keys) - keys / 2 + 0.5)[:, None] * v[:, :, :1]
-    if kind == "equal channels":
-        return q, k, v[..., :1].repeat(dim, 3)
-    tokens = rng.zipf(1.3, keys) % keys if kind == "text" else rng.integers(kind, size=keys)
-    return q, k[:, :, tokens], v[:, :, tokens]
 
 
 @pytest.mark.parametrize("dtype", [E4M3FN, E5M2, BF16, F32], ids=str)
