@@ -41,6 +41,11 @@ class Option:
     """What the signature of `attention` shows. Passing None is the same as leaving it out."""
     feature: str | None = None
     """The name under which `attnladder.check` probes it."""
+    axes: str = ""
+    """If it is an array, what each axis counts, so that `check` can cut a failing call down: b
+    batches, m queries, n keys, p a page table's columns, and h, K and V the heads of Q, K and V."""
+    needs_position: bool = False
+    """Its meaning depends on where the queries stand, so a probe passes `past_len` with it."""
     for_every_rung: bool = False
     """No rung has to declare it, because it does not change the formula."""
 
@@ -65,34 +70,40 @@ class Options:
         default=False,
         absent=False,
         feature="causal",
+        needs_position=True,
     )
     past_len: tuple[int, ...] = _option(
         meaning="Query `i` stands at `i + past_len` among the keys: an int, one for each batch, or "
         '"end", which is `kv_len - M`. It may be negative. `causal` and `window` need it, unless '
         "`M == N` and there is no `kv_len`, because libraries disagree on the default.",
         check=lambda value, sizes: arguments.query_positions(value, sizes.batch),
+        axes="b",
     )
     kv_len: tuple[int, ...] | None = _option(
         meaning="The count of valid keys: an int, or one for each batch.",
         check=lambda value, sizes: arguments.key_counts(value, sizes.batch, sizes.keys),
         feature="kv_len",
+        axes="b",
     )
     window: arguments.Window | None = _option(
         meaning="`(left, right)` keeps `-left <= j - (i + past_len) <= right`. None leaves a side "
         "open.",
         check=lambda value, sizes: arguments.window_sides(value),
         feature="window",
+        needs_position=True,
     )
     mask: Array | None = _option(
         meaning="Boolean, broadcast to `(B, H, M, N)`. True keeps a key.",
         check=lambda value, sizes: arguments.mask_view(value, sizes.scores),
         feature="mask",
+        axes="bhmn",
     )
     bias: Array | None = _option(
         meaning="Added to the scores after the cap, broadcast to `(B, H, M, N)`. `-inf` hides a "
         "key.",
         check=lambda value, sizes: arguments.bias_view(value, sizes.scores),
         feature="bias",
+        axes="bhmn",
     )
     softcap: float = _option(
         meaning="Scores become `softcap * tanh(score / softcap)`. 0 is off.",
@@ -105,27 +116,32 @@ class Options:
         "denominator and in lse, and has no value.",
         check=lambda value, sizes: arguments.sink_logits(value, sizes.heads),
         feature="sinks",
+        axes="h",
     )
     q_descale: Array | None = _option(
         meaning="Stored Q times this is the real Q: a scalar, or 2-D and broadcast to `(B, H)`.",
         check=lambda x, sizes: arguments.descale_view("q_descale", x, sizes.batch, sizes.heads),
         feature="descale",
+        axes="bh",
     )
     k_descale: Array | None = _option(
         meaning="The same for K, with `(B, Hk)`.",
         check=lambda x, sizes: arguments.descale_view("k_descale", x, sizes.batch, sizes.k_heads),
         feature="descale",
+        axes="bK",
     )
     v_descale: Array | None = _option(
         meaning="The same for V, with `(B, Hv)`.",
         check=lambda x, sizes: arguments.descale_view("v_descale", x, sizes.batch, sizes.v_heads),
         feature="descale",
+        axes="bV",
     )
     page_table: Array | None = _option(
         meaning="`(B, pages)` of indices. k and v are then `(all pages, heads, page size, dim)`, "
         "`kv_len` is required, and entries past it are ignored.",
         check=lambda value, sizes: arguments.page_table_copy(value, sizes.batch),
         feature="paged",
+        axes="bp",
     )
     layout: str = _option(
         meaning='"bshd" swaps axes 1 and 2 of q, k, v and out, and of nothing else.',

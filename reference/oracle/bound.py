@@ -2,6 +2,9 @@
 
 Rounding moves each logit a little, which moves the softmax's weights, which moves the output.
 Then P, the sums and the output are rounded themselves. `docs/bound.md` derives each term.
+
+With P in 16 bits, nearly all of it is `roundoff * (P @ |V| + 2 * |out|)`. Start at `error_terms`
+and `_out_bound`. The last four functions only refine the term for the sums.
 """
 
 from typing import NamedTuple
@@ -16,7 +19,7 @@ from attnladder.reference.exact import Block, blocks
 from attnladder.reference.problem import Problem
 
 EXP_ROUNDOFFS = 8  # a fast exp is good to 4 units in the last place
-TANH_ROUNDOFFS = 4  # a tanh built from exp is good to this beside 1, however small its result
+TANH_ROUNDOFFS = 4  # tanh's absolute error: one built from exp has it however small the result
 NEARLY_EQUAL = 2.0**-12  # as a share of their size
 LEAST_CROWD = 64  # terms
 LARGEST_EXPONENT = 100.0  # weights are capped at exp of this, so that their products stay finite
@@ -63,56 +66,6 @@ def expect(problem: Problem, precision: Precision) -> Expected:
     return expected
 
 
-def sum_roundoffs(equal_pairs: int | Array) -> Array:
-    """How many roundoffs a sum may be off by. This is likely, not certain.
-
-    Errors of either sign add up like a random walk, so n different terms give sqrt(n). Equal terms
-    may all round the same way, so a group of r takes one step of length r. The squares of the steps
-    add up to the count of ordered pairs of equal terms, in which each term also pairs with itself.
-    """
-    return np.asarray(np.sqrt(equal_pairs) + 4)
-
-
-def repeats(values: Array) -> Array:
-    """(rows, 1): the ordered pairs of two equal values in each row. Zeros add no error."""
-    ordered = np.sort(values.astype(F32), axis=1)
-    pairs = _crowd(ordered) ** 2
-    same = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != 0)
-    if not same.any():
-        return pairs
-    place = np.arange(1, ordered.shape[1])
-    start_of_group = np.maximum.accumulate(np.where(same, 0, place), axis=1)
-    return np.asarray(np.maximum(pairs, 2 * (place - start_of_group).sum(1, keepdims=True)))
-
-
-def _crowd(ordered: Array) -> Array:
-    """(rows, 1): how many values of each sorted row are nearly equal to an eighth of the row.
-
-    Beside a long sum, their differences are below its last digit, so they round alike too. Smaller
-    groups are left out, because any long row has those by chance, and their errors cancel.
-    """
-    span = max(ordered.shape[1] // 8, LEAST_CROWD)
-    low, high = ordered[:, :-span], ordered[:, span:]
-    starts = (high - low < NEARLY_EQUAL * np.abs(low)).sum(1, keepdims=True)
-    return np.where(starts > 0, starts + span, 0)
-
-
-def _summing_errors(precision: Precision, block: Block, count: Array) -> tuple[Array, Array]:
-    """The relative errors of the row's sum, (rows, 1), and of P @ V, (rows, 1 or Dv)."""
-    roundoff = FORMATS[precision.accumulator].roundoff
-    in_sum = in_product = np.zeros_like(count)
-    # Beside a coarse P, not even the worst sum is worth looking for repeats.
-    if len(block.keys) * roundoff > FORMATS[precision.probs].roundoff / 16:
-        weights = np.where(block.probs * count > roundoff, block.probs, 0)  # the rest are too small
-        in_sum = in_product = repeats(weights)
-        if in_sum.any():
-            # A term of the product repeats only if both its weight and its value do.
-            in_product = np.minimum(in_sum, repeats(block.v.T).T)
-            # The keys at the max add exactly 1 each to the row's sum.
-            in_sum = repeats(np.where(block.logits == block.row_max, 0, weights))
-    return sum_roundoffs(count + in_sum) * roundoff, sum_roundoffs(count + in_product) * roundoff
-
-
 def _score_error(problem: Problem, precision: Precision, block: Block) -> Array:
     """(rows, keys): the absolute error of each logit."""
     accumulator, logit = FORMATS[precision.accumulator], FORMATS[precision.logits]
@@ -120,8 +73,8 @@ def _score_error(problem: Problem, precision: Precision, block: Block) -> Array:
     magnitude = abs(block.scale) * (size_q @ size_k.T)  # the score, had nothing cancelled
     error: Array = sum_roundoffs(problem.dim) * accumulator.roundoff * magnitude
     if precision.product_bits is not None:
-        # Cutting is not rounding: the errors may all have one sign. The partial sums are cut too,
-        # twice for every 16 terms, and none exceeds the sum of the terms of one sign.
+        # Some tensor cores truncate each term, so the errors may all have one sign. They truncate
+        # the partial sums too, twice for every 16 terms. None exceeds the terms of one sign.
         cuts = problem.dim + problem.dim // 8
         error += cuts * 2.0**-precision.product_bits * (magnitude + size) / 2
 
@@ -205,7 +158,8 @@ def error_terms(problem: Problem, precision: Precision, block: Block) -> Terms:
 
 def finite_values(block: Block) -> Array:
     """V with 0 for NaN and infinity, which matter only if they are visible, and then show."""
-    return np.where(np.isfinite(block.v), block.v, 0)
+    finite = np.isfinite(block.v)
+    return block.v if finite.all() else np.where(finite, block.v, 0)
 
 
 def _out_bound(precision: Precision, block: Block, terms: Terms) -> Array:
@@ -226,3 +180,54 @@ def _out_bound(precision: Precision, block: Block, terms: Terms) -> Array:
         bound = np.where(np.isinf(size_out), 0, np.maximum(bound - beyond, 0))
         size_out = np.minimum(size_out, output.largest)
     return np.asarray(bound + output.roundoff * (size_out + bound) + output.underflow)
+
+
+def sum_roundoffs(equal_pairs: int | Array) -> Array:
+    """How many roundoffs a sum may be off by. This is likely, not certain.
+
+    Errors of either sign add up like a random walk, so n different terms give sqrt(n). Equal terms
+    may all round the same way, so a group of r takes one step of length r. The squares of the steps
+    add up to the count of ordered pairs of equal terms, in which each term also pairs with itself.
+    """
+    return np.asarray(np.sqrt(equal_pairs) + 4)
+
+
+def repeats(values: Array) -> Array:
+    """(rows, 1): the ordered pairs of two equal values in each row. Zeros add no error."""
+    ordered = np.sort(values.astype(F32), axis=1)
+    pairs = _crowd(ordered) ** 2
+    same = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != 0)
+    if not same.any():
+        return pairs
+    place = np.arange(1, ordered.shape[1])
+    start_of_group = np.maximum.accumulate(np.where(same, 0, place), axis=1)
+    return np.asarray(np.maximum(pairs, 2 * (place - start_of_group).sum(1, keepdims=True)))
+
+
+def _crowd(ordered: Array) -> Array:
+    """(rows, 1): the size of a cluster of nearly equal values in each sorted row, or 0.
+
+    Their differences are below the last digit of a long sum, so they round alike too. A cluster
+    counts only if it has over 64 values and over an eighth of the row, because any long row has
+    smaller ones by chance, and their errors cancel.
+    """
+    span = max(ordered.shape[1] // 8, LEAST_CROWD)
+    low, high = ordered[:, :-span], ordered[:, span:]
+    starts = (high - low < NEARLY_EQUAL * np.abs(low)).sum(1, keepdims=True)
+    return np.where(starts > 0, starts + span, 0)
+
+
+def _summing_errors(precision: Precision, block: Block, count: Array) -> tuple[Array, Array]:
+    """The relative errors of the row's sum, (rows, 1), and of P @ V, (rows, 1 or Dv)."""
+    roundoff = FORMATS[precision.accumulator].roundoff
+    in_sum = in_product = np.zeros_like(count)
+    # The search for repeats is skipped where P's own rounding is much larger than any sum's.
+    if len(block.keys) * roundoff > FORMATS[precision.probs].roundoff / 16:
+        weights = np.where(block.probs * count > roundoff, block.probs, 0)  # the rest are too small
+        in_sum = in_product = repeats(weights)
+        if in_sum.any():
+            # A term of the product repeats only if both its weight and its value do.
+            in_product = np.minimum(in_sum, repeats(block.v.T).T)
+            # The keys at the max add exactly 1 each to the row's sum.
+            in_sum = repeats(np.where(block.logits == block.row_max, 0, weights))
+    return sum_roundoffs(count + in_sum) * roundoff, sum_roundoffs(count + in_product) * roundoff

@@ -21,6 +21,7 @@ from attnladder.reference.core.formats import (
     float_dtype,
     short_name,
 )
+from attnladder.reference.core.options import OPTIONS
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.bound import Answer, Expected, expect
 from attnladder.reference.oracle.contract import FEATURES
@@ -31,28 +32,14 @@ from attnladder.reference.problem import Problem
 FILE_VERSION = 2  # version 1 had one layout for Q, K and V alike
 HEAVY = 200_000  # a probe that costs more runs after the others
 
-# What the axes of each array count: b batches, m queries, n keys, and h, K and V the heads of
-# Q, K and V. With a page table, K and V are pools of pages, and p counts the table's columns.
-_AXES = {
-    "q": "bhm",
-    "grad_out": "bhm",
-    "k": "bKn",
-    "v": "bVn",
-    "mask": "bhmn",
-    "bias": "bhmn",
-    "sinks": "h",
-    "kv_len": "b",
-    "past_len": "b",
-    "page_table": "bp",
-    "q_descale": "bh",
-    "k_descale": "bK",
-    "v_descale": "bV",
-}
+# What the axes of each array count, in the letters of `Option.axes`.
+_AXES = {"q": "bhm", "grad_out": "bhm", "k": "bKn", "v": "bVn"}
+_AXES |= {name: option.axes for name, option in OPTIONS.items()}
 
 # Where sound libraries differ from `attention`. Each is a note, or in strict mode a failure.
 CONVENTIONS = {
-    "nan_in_unused_v": "NaN in V's unused keys (padding) reaches the output",
-    "nan_in_unused_k": "NaN in K's unused keys (padding) reaches the output",
+    "nan_in_unused_v": "NaN in V's unused keys (padding) reaches the result",
+    "nan_in_unused_k": "NaN in K's unused keys (padding) reaches the result",
     "unused_pages_read": "entries of the page table beyond kv_len must be valid pages",
     "empty_row_averages_v": "a fully masked row gives the mean of V, not 0",
     "empty_row_lse": "the lse of a fully masked row is not -inf, or its sink",
@@ -214,10 +201,13 @@ class Case:
         """
         shape, axes = self.shape, dict(_AXES)
         kept: dict[str, Any] = {"b": batches, "m": queries, "n": keys}
-        kept.update(zip("hKV", heads or (), strict=False))
-        lengths = dict(zip("bhKVmn", shape, strict=False), p=shape.keys // shape.page_size)
+        if heads is not None:
+            kept.update(zip("hKV", heads, strict=False))  # K's and V's may be left out
+        lengths = {"b": shape.batch, "m": shape.queries, "n": shape.keys}
+        lengths |= {"h": shape.heads, "K": shape.k_heads, "V": shape.v_heads}
+        lengths["p"] = shape.keys // shape.page_size
         if shape.pages:
-            axes.update(k="-K", v="-V")  # the pools keep all of their pages
+            axes.update(k="-K", v="-V")  # "-" is never cut: the pools keep all of their pages
             kept["p"] = keys and range(keys.start // shape.page_size, keys.stop // shape.page_size)
 
         values = dict(self.options)

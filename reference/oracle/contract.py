@@ -8,7 +8,7 @@ from typing import Any
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import FP8, DType, float_dtype
-from attnladder.reference.core.options import OPTION_FEATURES
+from attnladder.reference.core.options import OPTION_FEATURES, OPTIONS
 from attnladder.reference.core.precision import Precision, as_precision
 from attnladder.reference.core.rung import TRAINING_OPTIONS
 
@@ -18,6 +18,8 @@ FEATURES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("batch_past_len", "gqa", "v_heads", "v_dim"), ()),
     "lse": ("return_lse",),
 }
+# Those that come with a `past_len`.
+POSITIONED = frozenset(each.feature for each in OPTIONS.values() if each.needs_position)
 # Those that have a meaning in a backward pass, which is always given lse.
 TRAINING_FEATURES = frozenset(name for name in FEATURES if {*FEATURES[name]} <= TRAINING_OPTIONS)
 _CHOICES = {"alignment": ("any", "start", "end"), "strides": ("any", "rows", "contiguous")}

@@ -8,9 +8,9 @@ again when it recomputes P, and then it rounds P, dP and dS. Each step here give
 with its error, and takes the worst case. `docs/gradients.md` derives the terms.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from itertools import groupby
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,10 @@ from attnladder.reference.oracle.bound import Answer, Terms, error_terms, repeat
 from attnladder.reference.problem import Problem
 
 LARGEST_ERROR = 1e60  # an error is capped at this, so that 0 times it is still 0
+# A gradient may be stored after each tile. These are PyTorch's tiles on the CPU, which does so.
+KEYS_PER_STORE = 512
+QUERIES_PER_STORE = ((768, 256), (192, 64), (0, 32))  # (from so many queries on, so many a tile)
+STORE_DEVIATIONS = 1.5  # five standard deviations of one store's error, in roundoffs of the sum
 
 
 class _Steps(NamedTuple):
@@ -44,20 +48,30 @@ class _Steps(NamedTuple):
     grad_sink_error: Array  # (rows, 1)
 
 
-@dataclass
-class _Sum:
-    """A gradient while it is added up."""
+class _Sum(NamedTuple):
+    """A gradient, or a part of one, before it is stored."""
 
     exact: Array
-    error: Array  # before the gradient is stored
-    parts: Array  # the sizes of what it is added up from
+    error: Array
+    sizes: Array  # of its terms, added up
+    squares: Array  # likewise
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...]) -> "_Sum":
-        require_memory("a gradient in float64", shape, 6 * F64.itemsize)
-        return cls(np.zeros(shape), np.zeros(shape), np.zeros(shape))
+        require_memory("a gradient in float64", shape, 8 * F64.itemsize)
+        return cls(*np.zeros((4, *shape)))
 
-    def add(self, index: tuple[int | slice, ...], value: Array, error: Array) -> None:
+    @classmethod
+    def of_terms(cls, terms: Array, error: Array) -> "_Sum":
+        return cls(terms, error, np.abs(terms), terms**2)
+
+    @classmethod
+    def of_product(cls, weights: Array, error: Array, rows: Array) -> "_Sum":
+        """`weights @ rows`, where each weight may be off by its `error`."""
+        size = np.abs(rows)
+        return cls(weights @ rows, error @ size, np.abs(weights) @ size, weights**2 @ rows**2)
+
+    def add(self, index: tuple[int | slice, ...], part: "_Sum") -> None:
         """Add a (rows, columns) part. Along an axis of length 1, all of it lands in one place."""
         broadcast = [length == 1 for length in self.exact.shape]
         place = tuple(
@@ -65,8 +79,8 @@ class _Sum:
             for at, is_broadcast in zip(index, broadcast, strict=True)
         )
         summed = tuple(axis for axis in (0, 1) if broadcast[2 + axis])
-        for total, part in (self.exact, value), (self.error, error), (self.parts, np.abs(value)):
-            total[place] += part.sum(summed, keepdims=True)
+        for total, addend in zip(self, part, strict=True):
+            total[place] += addend.sum(summed, keepdims=True) if summed else addend
 
 
 def backward_problem(
@@ -99,103 +113,110 @@ def expect_gradients(
     shapes["sinks"] = (1, problem.heads, 1, 1)
     sums = {name: _Sum.zeros(shape) for name, shape in shapes.items()}
     deltas = np.zeros(problem.lse.shape)
+    answers = {}
     with np.errstate(all="ignore"):
-        for _, of_one_head in groupby(blocks(problem), key=lambda block: block.index[:2]):
-            _add_head(problem, precision, of_one_head, sums, deltas)
-
-        # These two are sums over many rows, whose terms repeat only if the rows' deltas do.
-        counts = {"sinks": problem.batch * problem.queries}
-        if "bias" in sums:
-            counts["bias"] = deltas.size * problem.keys // max(sums["bias"].exact.size, 1)
-        pairs = int(repeats(deltas.reshape(1, -1))[0, 0])
-        for name, count in counts.items():
-            total, roundoffs = sums[name], min(count, float(sum_roundoffs(count + pairs)))
-            total.error += roundoffs * FORMATS[precision.accumulator].roundoff * total.parts
-
-        answers = {}
+        for block in blocks(problem):
+            deltas[block.index] = _add_block(problem, precision, block, sums)
         for name, shape in problem.gradient_shapes.items():
-            group = problem.heads // max(shape[1], 1) if name in ("k", "v") else 1
-            bound = _stored_bound(sums[name], dtypes[name], group)
-            answers[name] = Answer(sums[name].exact.reshape(shape), bound.reshape(shape))
+            total = sums[name]
+            error = total.error + _summing_error(problem, precision, name, deltas) * total.sizes
+            error += _storing_error(problem, precision, name, total, dtypes[name])
+            format = FORMATS[dtypes[name]]
+            bound = error + format.roundoff * (np.abs(total.exact) + error) + format.underflow
+            answers[name] = Answer(total.exact.reshape(shape), bound.reshape(shape))
     return answers
 
 
-def _stored_bound(total: _Sum, dtype: DType, group: int) -> Array:
-    """Many kernels store dK and dV for each query head, and add up a group's afterwards."""
-    format, error = FORMATS[dtype], total.error
-    if group > 1:
-        error = error + format.roundoff * (total.parts + error) + group * format.underflow
-    return np.asarray(error + format.roundoff * (np.abs(total.exact) + error) + format.underflow)
+def _add_block(
+    problem: BackwardProblem, precision: Precision, block: Block, sums: dict[str, _Sum]
+) -> Array:
+    """Add what some queries of one head contribute to each gradient, and return their deltas."""
+    batch, head, rows = block.index
+    keys, channels = problem.bands[batch].kv_rows(block.keys), slice(None)
+    sees_keys = (block.logits != -np.inf).any(1, keepdims=True)  # other rows' dO may be NaN
+    grad_out = np.where(sees_keys, problem.grad_out[block.index].astype(F64), 0)
+    steps = _steps(problem, precision, block, grad_out)
+    q, k = block.scale * _finite(block.q), block.scale * _finite(block.k)
+
+    # delta's error is common to a row, so in dQ it meets the keys' mean and not their sizes.
+    dq = _Sum.of_product(steps.grad_scores, steps.grad_scores_error, k)
+    dq.error[...] += steps.delta_error * np.abs(steps.by_delta @ k)
+    dq.error[...] += _of_scaled_operand(precision.key, steps.grad_scores, k)
+    sums["q"].add((batch, head, rows, channels), dq)
+
+    whole_error = steps.grad_scores_error + steps.by_delta * steps.delta_error
+    dk = _Sum.of_product(steps.grad_scores.T, whole_error.T, q)
+    dk.error[...] += _of_scaled_operand(precision.query, steps.grad_scores.T, q)
+    sums["k"].add((batch, problem.k_head(head), keys, channels), dk)
+
+    dv = _Sum.of_product(block.probs.T, steps.probs_error.T, grad_out)
+    sums["v"].add((batch, problem.v_head(head), keys, channels), dv)
+
+    grad_sink = _Sum.of_terms(steps.grad_sink, steps.grad_sink_error)
+    sums["sinks"].add((batch, head, rows, channels), grad_sink)
+    if "bias" in sums:
+        grad_bias = _Sum.of_terms(steps.grad_logits, steps.grad_logits_error)
+        sums["bias"].add((batch, head, rows, slice(block.keys.start, block.keys.stop)), grad_bias)
+    return np.asarray(steps.delta[:, 0])
 
 
-def _add_head(
-    problem: BackwardProblem,
-    precision: Precision,
-    of_one_head: Iterable[Block],
-    sums: dict[str, _Sum],
-    deltas: Array,
-) -> None:
-    """Add what one query head of one batch contributes to each gradient."""
-    dk, dv = (np.zeros((2, problem.keys, dim)) for dim in (problem.dim, problem.v_dim))
-    summing: dict[str, float] = {}
-    for block in of_one_head:
-        batch, head, rows = block.index
-        summing = summing or _summing_errors(problem, precision, batch, head)
-        keys = slice(block.keys.start, block.keys.stop)
-        sees_keys = (block.logits != -np.inf).any(1, keepdims=True)  # other rows' dO may be NaN
-        grad_out = np.where(sees_keys, problem.grad_out[block.index].astype(F64), 0)
-        steps = _steps(problem, precision, block, grad_out)
-        deltas[block.index] = steps.delta[:, 0]
-
-        size, scale = np.abs(steps.grad_scores), abs(block.scale)
-        q, k = _finite(block.q), _finite(block.k)
-        # delta's error is common to a row, so in dQ it meets the keys' mean and not their sizes.
-        dq_error = scale * (steps.grad_scores_error + summing["q"] * size) @ np.abs(k)
-        dq_error += scale * steps.delta_error * np.abs(steps.by_delta @ k)
-        dq_error += _of_scaled_operand(precision.key, size, scale * k)
-        sums["q"].add(
-            (batch, head, rows, slice(None)), block.scale * steps.grad_scores @ k, dq_error
-        )
-
-        whole_error = steps.grad_scores_error + steps.by_delta * steps.delta_error
-        dk[0, keys] += block.scale * steps.grad_scores.T @ q
-        dk[1, keys] += scale * (whole_error + summing["k"] * size).T @ np.abs(q)
-        dk[1, keys] += _of_scaled_operand(precision.query, size.T, scale * q)
-        dv[0, keys] += block.probs.T @ grad_out
-        dv[1, keys] += (steps.probs_error + summing["v"] * block.probs).T @ np.abs(grad_out)
-
-        sums["sinks"].add((batch, head, rows, slice(None)), steps.grad_sink, steps.grad_sink_error)
-        if "bias" in sums and block.keys:
-            sums["bias"].add((batch, head, rows, keys), steps.grad_logits, steps.grad_logits_error)
-
-    whole = slice(None), slice(None)
-    sums["k"].add((batch, problem.k_head(head), *whole), *dk)
-    sums["v"].add((batch, problem.v_head(head), *whole), *dv)
+def _term_count(problem: BackwardProblem, name: str) -> int:
+    """How many scores reach one element of this operand's gradient."""
+    if name == "q":
+        return problem.keys
+    if name == "sinks":
+        return problem.batch * problem.queries
+    if name == "bias":
+        return problem.lse.size * problem.keys // max(math.prod(problem.gradient_shapes[name]), 1)
+    return problem.queries * _group(problem, name)
 
 
-def _summing_errors(
-    problem: BackwardProblem, precision: Precision, batch: int, head: int
-) -> dict[str, float]:
-    """The relative errors of the sums that give dQ, dK and dV.
+def _group(problem: BackwardProblem, name: str) -> int:
+    return problem.heads // max(problem.gradient_shapes[name][1], 1)
 
-    A term repeats only if its factor from K, Q or dO does. A group's heads may share one sum.
+
+def _summing_error(
+    problem: BackwardProblem, precision: Precision, name: str, deltas: Array
+) -> float:
+    """The relative error of a gradient's sums. A term repeats only if each of its factors does."""
+    count, roundoff = _term_count(problem, name), FORMATS[precision.accumulator].roundoff
+    if count * roundoff <= FORMATS[precision.probs].roundoff / 16 or not deltas.size:
+        return count * roundoff  # the worst case, which is nothing beside a coarse P's rounding
+    if name in ("bias", "sinks"):
+        factors = [deltas.reshape(1, -1)]
+    else:  # for each head of the gradient, the columns of K, Q or dO that its sums run along
+        operand = {"q": problem.k, "k": problem.q, "v": problem.grad_out}[name]
+        group = 1 if name == "q" else _group(problem, name)
+        factors = [
+            heads[first : first + group].reshape(-1, operand.shape[3]).T
+            for heads in operand
+            for first in range(0, len(heads), group)
+        ]
+    pairs = max(int(repeats(factor).max(initial=0)) for factor in factors if len(factor))
+    return min(count, float(sum_roundoffs(count + pairs))) * roundoff
+
+
+def _storing_error(
+    problem: BackwardProblem, precision: Precision, name: str, total: _Sum, dtype: DType
+) -> Array | float:
+    """What it costs to keep the running sum in the gradient's own format, tile after tile.
+
+    Kernels that round P do so: PyTorch's for each tile, and FlashAttention for each head of a
+    group. These errors have either sign, and the running sum stays near its end or its terms' norm.
     """
-    band, roundoff = problem.bands[batch], FORMATS[precision.accumulator].roundoff
-    rows = batch, head, band.q_rows(range(band.q_len))
-    k, _ = problem.keys_and_values(batch, head, band.keys_for(range(band.q_len)))
-    factors = {
-        "q": (k, 1),
-        "k": (problem.q[rows], problem.heads // problem.k.shape[1]),
-        "v": (problem.grad_out[rows], problem.heads // problem.v.shape[1]),
-    }
-    errors = {}
-    for name, (factor, group) in factors.items():
-        count = group * len(factor)
-        errors[name] = count * roundoff  # the worst case, which beside a coarse P is little
-        if errors[name] > FORMATS[precision.probs].roundoff / 16:
-            pairs = group**2 * int(repeats(factor.T).max(initial=0))
-            errors[name] = float(sum_roundoffs(count + pairs)) * roundoff
-    return errors
+    if name == "q":
+        stores = math.ceil(problem.keys / KEYS_PER_STORE)
+    elif name in ("k", "v"):
+        tile = next(tile for least, tile in QUERIES_PER_STORE if problem.queries >= least)
+        stores = _group(problem, name) * math.ceil(problem.queries / tile)
+    else:
+        return 0.0
+    if stores <= 1:
+        return 0.0
+    format = min(FORMATS[dtype], FORMATS[precision.probs], key=lambda each: each.roundoff)
+    running = np.abs(total.exact) + np.sqrt(total.squares)
+    roundings = min(stores - 1, STORE_DEVIATIONS * math.sqrt(stores))
+    return np.where(running > 0, roundings * (format.roundoff * running + format.underflow), 0)
 
 
 def _of_scaled_operand(dtype: DType | None, weights: Array, scaled: Array) -> Array | float:
@@ -203,7 +224,7 @@ def _of_scaled_operand(dtype: DType | None, weights: Array, scaled: Array) -> Ar
     if dtype is None:
         return 0.0
     format = FORMATS[dtype]  # the factor is rounded too
-    return np.asarray(weights @ (2 * format.roundoff * np.abs(scaled) + format.underflow))
+    return np.asarray(np.abs(weights) @ (2 * format.roundoff * np.abs(scaled) + format.underflow))
 
 
 def _steps(problem: BackwardProblem, precision: Precision, block: Block, grad_out: Array) -> _Steps:

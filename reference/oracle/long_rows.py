@@ -5,8 +5,8 @@ as a row grows, while the output of n random keys shrinks like 1 / sqrt(n). In F
 than the output itself.
 
 But P's rounding error depends only on the logit, so it cannot follow the signs of V. This file asks
-how far such errors can push a row in one given direction. Asked along the row's own error, that
-covers a wrong slope, a bias, and noise from wrong or missing keys alike.
+how far such errors can push a row in one given direction. We take the direction in which the row is
+actually wrong. That catches an output that is scaled, shifted, or made from the wrong keys.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ from attnladder.reference.exact import Block, blocks
 from attnladder.reference.oracle.bound import Terms, error_terms, finite_values
 from attnladder.reference.problem import Problem
 
-DEVIATIONS = 5  # in units of the largest error, whose standard deviation is about 0.4
+DEVIATIONS = 5  # times the largest single error; a standard deviation is about 0.4 of that
 MARGIN = 1.25  # for rows that have both groups of like keys and independent ones
 
 
@@ -48,7 +48,7 @@ def _along(
     out_along = (direction * block.out).sum(1, keepdims=True)
 
     # P is rounded. If the row's sum sees that, a key pulls along v - out, and otherwise along v.
-    # A direction taken from the error itself finds a little of it in every channel.
+    # The direction was chosen after seeing the error, so sqrt(Dv) / 2 more is allowed.
     rounding = probs.roundoff * block.probs + terms.lost
     deviations = DEVIATIONS + np.sqrt(direction.shape[1]) / 2
     likely = [

@@ -16,10 +16,10 @@ class Finding:
     """One thing that is wrong with a kernel, or in which it differs from `attention`."""
 
     mistake: str | None
-    """A key of `MISTAKES` or the name of a convention; None if the cause is not a known one."""
+    """The name of a known mistake, as in `MISTAKES`, or of a convention; or else None."""
     message: str
     probes: tuple[str, ...]
-    """The probes on which it shows."""
+    """The probes on which it shows. A size in a name is the one before `limits` changed it."""
     case: Case
     """The smallest call found that shows it."""
     details: tuple[str, ...] = ()
@@ -42,7 +42,10 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """True if no probe failed. Print it to see why not, or what a pass leaves open."""
+    """What `check` found. Print it to see why it failed, or what a pass leaves open.
+
+    It is true if no probe failed, and so also if it is undetermined. For a pass, test `verdict`.
+    """
 
     failures: tuple[Finding, ...]
     notes: tuple[Finding, ...]

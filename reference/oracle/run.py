@@ -1,4 +1,7 @@
-"""A whole check: try the cases, tell conventions from faults, and diagnose the faults."""
+"""A whole check: try the cases, tell conventions from faults, and diagnose the faults.
+
+A convention is a point on which correct libraries differ, such as what an empty row gives.
+"""
 
 import math
 import time
@@ -33,7 +36,7 @@ class Schedule:
 class _Tally:
     """What became of the probes."""
 
-    passed: list[Trial] = field(default_factory=list)  # the light ones, since a trial holds arrays
+    passed: list[Trial] = field(default_factory=list)  # only the cheap ones, to save memory
     failed: list[Trial] = field(default_factory=list)
     unconventional: list[Trial] = field(default_factory=list)  # failed a probe of a convention
     shapes: list[Shape] = field(default_factory=list)  # of every probe that was run
@@ -70,7 +73,8 @@ def examine(
 
     # A faulty kernel fails the probes of conventions too, which then say nothing about them.
     notes = tuple(_conventions(tally.passed + ([] if tally.failed else tally.unconventional)))
-    if any(map(_fills_empty_rows, tally.failed)):  # then the mean of V elsewhere was chance
+    # If some empty rows hold garbage, then those that looked like V's mean did so by chance.
+    if any(map(_fills_empty_rows, tally.failed)):
         notes = tuple(note for note in notes if note.mistake != "empty_row_averages_v")
     experiments = Experiments(subject, limits, deadline)
     with np.errstate(all="ignore"):  # wrong results hold NaN and infinity

@@ -49,7 +49,10 @@ def diagnose(
 def usual_tests(
     kernel: Kernel, dtype: DType, features: tuple[str, ...] = (), seed: int = 0
 ) -> tuple[bool, bool]:
-    """Whether `allclose` at 1e-2, and FlashAttention's rule, reject the kernel on normal inputs."""
+    """Whether `allclose` at 1e-2, and FlashAttention's rule, reject the kernel on normal inputs.
+
+    The rule is that the largest error is at most twice that of plain attention in the same dtype.
+    """
     by_allclose = by_rule = False
     for case, allowed in _usual_cases(dtype, features, seed):
         trial = Subject(kernel).try_on(case)

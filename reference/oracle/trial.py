@@ -1,4 +1,8 @@
-"""Calling a kernel on one case, and judging what comes back."""
+"""Calling a kernel on one case, and judging what comes back.
+
+It judges element by element, which the probes' inputs make enough. A case on which that decides
+nothing is marked `blind`. The stronger test of whole rows, for any inputs, is in verdict.py.
+"""
 
 import traceback
 from collections.abc import Callable
@@ -42,7 +46,7 @@ class Trial:
     ratio: float = 0.0  # the worst error as a share of its bound
     results: dict[str, Array] = field(default_factory=dict)  # by the names in `result_names`
     conventions: frozenset[str] = frozenset()  # in which it differs from `attention`
-    blind: bool = False  # the bounds are so wide that half the right answer would have passed too
+    blind: bool = False  # the bounds are so wide that 0.5 * the right answer would pass too
 
     @property
     def worst(self) -> str:
@@ -81,7 +85,7 @@ class Subject:
     kernel: Kernel
     from_numpy: Callable[[Array], Any] = np.asarray
     to_numpy: Callable[[Any], Array] = np.asarray
-    bshd: bool = False  # the layouts are meant of the arrays with axes 1 and 2 swapped
+    bshd: bool = False  # the kernel takes (B, M, H, D), so the memory is laid out in that order
 
     def try_on(self, case: Case) -> Trial:
         first = case.earlier or case
@@ -272,7 +276,11 @@ class Drift:
 
 
 def drifts(case: Case, weights: Array) -> tuple[Drift, ...]:
-    """The mean of the weights' relative errors, and their slope against the logits."""
+    """The mean of the weights' relative errors, and their slope against the logits.
+
+    Truncation lowers every weight a little, which moves the mean. A wrong scale makes each weight's
+    error proportional to its logit, so the errors lie on a line, whose slope is fitted here.
+    """
     exact = case.expected.out
     with np.errstate(all="ignore"):
         slack = np.where(exact > 0, case.expected.out_bound / exact, np.inf)
@@ -284,8 +292,10 @@ def drifts(case: Case, weights: Array) -> tuple[Drift, ...]:
     errors, typical = weights[usable] / exact[usable] - 1, float(slack[usable].mean())
     precision = case.precision.resolve(case.problem)
     stages = precision.query, precision.key, precision.logits, precision.softmax
+    # The scale is itself rounded a few times, which is a slope that a right kernel has too.
     factor_error = 8 * max(FORMATS[stage].roundoff for stage in stages if stage is not None)
     # Rounding to nearest has a standard deviation near a fifth of the bound, and almost no mean.
+    # So the limits are ten standard deviations of each estimate, and a tenth of the bound for that.
     mean_limit = typical * (0.1 + 2 / errors.size**0.5)
     length = float(np.linalg.norm(logits))
     return (

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from attnladder.reference.core.formats import short_name
 from attnladder.reference.oracle.case import Shape
-from attnladder.reference.oracle.contract import FEATURES, TRAINING_FEATURES, Contract
+from attnladder.reference.oracle.contract import FEATURES, POSITIONED, TRAINING_FEATURES, Contract
 
 NAMES_SHOWN = 2
 
@@ -17,7 +17,7 @@ def probes_left_out(
     if skipped:
         yield f"{_some(skipped)} were skipped, because they overflow the declared precision"
     if blind:
-        yield f"{_some(blind)} decide nothing: in this precision, half the right answer passes"
+        yield f"{_some(blind)} decide nothing: in this precision, 0.5 times the right answer passes"
 
 
 def _some(names: Sequence[str]) -> str:
@@ -48,7 +48,7 @@ def not_declared(contract: Contract, with_backward: bool) -> Iterator[str]:
         "other lengths than whole tiles": limits.query_multiple * limits.key_multiple > 1,
         "M that differs from N": limits.square,
         f"queries that do not stand at the {limits.alignment} of the keys": (
-            limits.alignment != "any" and bool(contract.features & {"causal", "window"})
+            limits.alignment != "any" and bool(contract.features & POSITIONED)
         ),
         "arrays that are not contiguous": limits.strides == "contiguous",
         "a last axis that is not contiguous": limits.strides == "rows",

@@ -1,4 +1,8 @@
-"""Judging one result: it passes, it fails, or the check could not have told."""
+"""Judging one result: it passes, it fails, or the check could not have told.
+
+This is for results on the caller's inputs, which may be random, so long rows are also tested as a
+whole. `check` picks its own inputs so that single elements decide, and judges those in trial.py.
+"""
 
 import math
 from dataclasses import dataclass

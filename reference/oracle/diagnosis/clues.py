@@ -112,26 +112,27 @@ def where_wrong(trial: Trial) -> Iterator[str]:
     case, name, wrong = trial.case, trial.worst, trial.wrong()
     labels = ["batch", "KV head", "key"] if name in ("dk", "dv") else ["batch", "head", "query"]
     factor = {"out": case.v, "dq": case.k, "dk": case.q, "dv": case.grad_out}.get(name)
-    if factor is not None and 2 * np.count_nonzero(factor) > factor.size:
+    if factor is not None and np.count_nonzero(factor) > 0.9 * factor.size:
         labels.append("channel")  # in a sparse V, a channel stands for keys
     places = []
     for axis, label in enumerate(labels):
         hit = np.asarray(wrong.any(tuple(other for other in range(wrong.ndim) if other != axis)))
         if hit.any() and not hit.all() and len(runs_of(hit)) <= RUNS_SHOWN:
             places.append(f"{listed(label, hit)} of {len(hit)}")
-    if places:
-        yield f"in the probe {case.name}, {name} is wrong only in {'; and in '.join(places)}"
-
-    yield from common_error(name, trial.results[name][wrong], case.answers[name].exact[wrong])
+    words = [f"{name} is wrong only in {'; and in '.join(places)}"] if places else []
+    words += common_error(name, trial.results[name][wrong], case.answers[name].exact[wrong])
+    if words:
+        yield f"in the probe {case.name}, {'; '.join(words)}"
 
 
 def common_error(name: str, actual: Array, exact: Array) -> Iterator[str]:
     """What the wrong elements share, if they do: they are 0, or off by a factor or an offset."""
     if len(actual) < 8 or not np.isfinite(actual).all():
         return
-    if not actual.any():
-        yield f"where it is wrong, {name} is 0"
-    if not actual.any() or not exact.all():
+    if np.count_nonzero(actual) <= len(actual) / 10:
+        yield f"where it is wrong, {name} is {'mostly ' * bool(actual.any())}0"
+        return
+    if not exact.all():
         return
     low, factor, high = np.percentile(actual / exact, [10, 50, 90])
     if high - low < 0.2 * abs(factor - 1):

@@ -1,4 +1,8 @@
-"""From failed trials to findings: one for each cause."""
+"""From failed trials to findings: one for each cause.
+
+The thresholds here and in hypotheses.py and rounding.py are not derived. They were tuned on the
+library of mistakes and on the tests' outside bugs, to give no name sooner than a wrong one.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,8 +28,8 @@ from attnladder.reference.oracle.strides import FAR_AXES
 from attnladder.reference.oracle.trial import Fault, Trial, judge
 
 ATTEMPTS = 5  # how many failed trials the whole library is tried on
-AFFORDABLE = 100_000  # the cost of the cases on which it is tried, if any are so cheap
-DEAREST = 700_000  # and otherwise of the dearest
+USUAL_COST_LIMIT = 100_000  # it is tried on cases up to this `Shape.cost`, if any are so cheap,
+HIGHEST_COST_LIMIT = 700_000  # and never on cases beyond this
 FRESH_PROBES = 12
 CLEAR = 4  # an error of so many times its bound is no accident of rounding
 BLURRING_LOGIT = 1000  # beyond it, two kernels' weights differ visibly by rounding alone
@@ -162,13 +166,13 @@ class Diagnosis:
     # Mistakes that are named because the library's kernel gives the same results.
 
     def _match(self) -> Iterator[_Match]:
-        passed = [trial for trial in self.passed if trial.case.cost <= AFFORDABLE]
+        passed = [trial for trial in self.passed if trial.case.cost <= USUAL_COST_LIMIT]
         tried: list[Trial] = []
         while self.failed and len(tried) < ATTEMPTS and not self.experiments.out_of_time:
-            limit = min(max(AFFORDABLE, 4 * self.failed[0].case.cost), DEAREST)
+            limit = min(max(USUAL_COST_LIMIT, 4 * self.failed[0].case.cost), HIGHEST_COST_LIMIT)
             failed = [trial for trial in self.failed if trial.case.cost <= limit]
             untried = [trial for trial in failed if trial not in tried]
-            if not untried or sum(trial.case.cost for trial in tried) > DEAREST:
+            if not untried or sum(trial.case.cost for trial in tried) > HIGHEST_COST_LIMIT:
                 return
             # First the smallest, then the one that shows drift, then ever larger ones.
             drifting = [each for each in untried if each.case.statistical and tried]
@@ -183,7 +187,7 @@ class Diagnosis:
         return trials
 
     def _known_mistakes(self, matches: list[_Match]) -> Iterator[Finding]:
-        # Beside a failure that nothing explains, a weak match is more likely a part of that.
+        # If some failures are still unexplained, a weak match probably shares their cause.
         while doubtful := [each for each in matches if not self._is_credible(each, matches)]:
             matches.remove(doubtful[0])
             self.failed += doubtful[0].trials
@@ -199,6 +203,11 @@ class Diagnosis:
             yield Finding(name, hypothesis.message, _names(trials), smallest.case, details)
 
     def _is_credible(self, match: _Match, matches: Sequence[_Match]) -> bool:
+        """A name is trusted if it explains 8 times as many failures as are left unexplained.
+
+        Otherwise it must reproduce many values on 4 probes or more, have no passed probe against
+        it, and not be a near miss on the rest. Either way it must then predict new probes.
+        """
         support, count = match.support, len(match.trials)
         if support.hypothesis.mistake._evidence == "error size" and count < 4:
             return False  # many causes give errors of one size on one or two probes
@@ -235,7 +244,7 @@ class Diagnosis:
     def _fresh_probes(self, explained: Sequence[Trial]) -> Iterator[Case]:
         """Each has new values, and two in three are larger in one of their sizes too."""
         rng, limits = np.random.default_rng(0), self.experiments.limits
-        cheap = [each for each in explained if each.case.cost <= AFFORDABLE] or explained[:1]
+        cheap = [each for each in explained if each.case.cost <= USUAL_COST_LIMIT] or explained[:1]
         models = sample(cheap, FRESH_PROBES)
         for number in range(FRESH_PROBES):
             case = replace(models[number % len(models)].case, earlier=None)
@@ -288,7 +297,10 @@ def _only_in_empty_rows(trial: Trial) -> bool:
 
 
 def _layout_mistake(case: Case) -> tuple[int, str]:
-    """The mistake that these layouts expose, and its rank: each would fail the later ones too."""
+    """A rank, and the mistake that these layouts expose.
+
+    The lowest rank is the most basic bug, which would fail the probes of the others too.
+    """
     layouts = set(case.layouts.values())
     if layouts == {"fenced"}:
         return 0, "reads_out_of_bounds"

@@ -193,10 +193,10 @@ def best_hypothesis(
         if not by_output and 2 * len(explained) <= len(others):
             continue  # errors of a similar size on a few probes prove little
         # Of two that fit alike, the more particular wins.
-        particular = len(common.intersection(rival.mistake.features)) / 10
-        particular += by_output - 0.5 * (rival.mistake is _ANY_SCALE)
+        tie_break = len(common.intersection(rival.mistake.features)) / 10
+        tie_break += by_output - 0.5 * (rival.mistake is _ANY_SCALE)
         if not by_output:  # a narrow accumulator allows the others' errors, but makes its own
-            particular -= _size_mismatch(rival, sample(explained, 6)) / 10
-        score = len(explained) - against + particular
+            tie_break -= _size_mismatch(rival, sample(explained, 6)) / 10
+        score = len(explained) - against + tie_break
         credible.append(Support(rival, against, conclusive, score))
     return max(credible, key=lambda support: support.score, default=None)

@@ -15,8 +15,10 @@ from attnladder.reference.oracle.trial import Fault, Trial
 def shrink(
     experiments: Experiments, trial: Trial, alike: Callable[[Trial], bool]
 ) -> tuple[Trial, Trial]:
-    """The smallest call found that fails in a way that `alike` accepts, and the last before any
-    key was cut. With one or two keys, wrong weights may no longer show.
+    """Cut the call down while it fails in a way that `alike` accepts.
+
+    Returns two trials: the smallest, and the smallest that still has all the keys. With one or two
+    keys, wrong weights may no longer show.
     """
     # A second call fails only as a pair, and drift shows only among many weights.
     if experiments.limits is None or trial.case.earlier or trial.fault == Fault.DRIFT:

@@ -8,6 +8,7 @@ from enum import StrEnum
 import numpy as np
 
 from attnladder.reference.core.formats import F32, F64, FORMATS, Array
+from attnladder.reference.core.options import OPTIONS
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits
 
@@ -49,7 +50,7 @@ def _with(case: Case, **options: object) -> Case:
 
 def _without(case: Case, keywords: tuple[str, ...]) -> Case:
     options = {name: value for name, value in case.options.items() if name not in keywords}
-    if "causal" not in options and "window" not in options:
+    if not any(OPTIONS[name].needs_position for name in options.keys() & OPTIONS):
         options.pop("past_len", None)
     if "page_table" not in keywords:
         return replace(case, options=options)

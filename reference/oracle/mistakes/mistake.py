@@ -56,7 +56,11 @@ def mistake(
     evidence: Evidence = "output",
     **settings: Iterable[Any],
 ) -> Callable[[type[Flash]], Mistake]:
-    """Make a subclass of `Flash` a mistake. A setting lists the values that a diagnosis tries."""
+    """A decorator that replaces a subclass of `Flash` with a `Mistake`.
+
+    The public name is the class's: `CausalTopLeft` gives "causal_top_left". A setting, such as
+    `tile=(64, 128)`, lists the values of that attribute that a diagnosis tries.
+    """
     variants = tuple(
         dict(zip(settings, values, strict=True)) for values in product(*settings.values())
     )

@@ -8,6 +8,7 @@ from attnladder.reference.core.formats import (
     BF16,
     E4M3FN,
     E4M3FNUZ,
+    E5M2,
     F16,
     F32,
     F64,
@@ -23,6 +24,7 @@ from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.mistakes.mistake import mistake
 
 HALVES = ("f16", "bf16")
+WITH_NEGATIVE_ZERO = [dtype for dtype in FP8 if not dtype.name.endswith("uz")]
 _DECLARE = "; if that is meant, declare Precision({stage}='{{dtype}}')"
 
 
@@ -153,12 +155,14 @@ class Fp8ReadAsFnuz(_Misread):
     read_as = E4M3FNUZ
 
 
-@mistake("FP8 bytes are read as e4m3fn, but they are not", dtypes=FP8[1:])
+@mistake("FP8 bytes are read as e4m3fn, but they are not", dtypes=(E4M3FNUZ, E5M2))
 class Fp8ReadAsFn(_Misread):
     read_as = E4M3FN
 
 
-@mistake("the FP8 byte 0x80 is read as NaN, as in fnuz, but here it is -0", dtypes=FP8[::2])
+@mistake(
+    "the FP8 byte 0x80 is read as NaN, as in fnuz, but here it is -0", dtypes=WITH_NEGATIVE_ZERO
+)
 class Fp8NegativeZeroIsNan(Flash):
     def load(self, name: str) -> Array:
         values, in_fp8 = super().load(name), getattr(self.problem, name).dtype in FP8
@@ -178,7 +182,7 @@ class Fp8ProbsUnscaled(Flash):
 
 @mistake(
     "P clips in FP8: it is scaled up while the max may lag, by a factor of {lag}",
-    dtypes=FP8[:2],
+    dtypes=(E4M3FN, E4M3FNUZ),
     lag=(256, 16, 4),
 )
 class Fp8ProbsClipped(Flash):

@@ -9,7 +9,7 @@ from attnladder.reference.oracle.probes.addresses import narrow_integer_probes, 
 from attnladder.reference.oracle.probes.backward import is_affordable, own_probes, with_grad_out
 from attnladder.reference.oracle.probes.covering import covering_probes
 from attnladder.reference.oracle.probes.draft import Recipe
-from attnladder.reference.oracle.probes.families import small_probes
+from attnladder.reference.oracle.probes.families import family_probes
 from attnladder.reference.oracle.probes.shapes import asked_probes, model_probes
 
 __all__ = ["asked_probes", "backward_recipes", "recipes", "with_grad_out"]
@@ -18,7 +18,7 @@ __all__ = ["asked_probes", "backward_recipes", "recipes", "with_grad_out"]
 def recipes(contract: Contract, seed: int) -> list[Recipe]:
     """Every probe of ours that suits the contract: first the light ones, then the heavy."""
     ours = [
-        *small_probes(contract, seed),
+        *family_probes(contract, seed),
         *stride_probes(),
         *covering_probes(contract, seed),
         *model_probes(contract),

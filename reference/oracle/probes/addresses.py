@@ -56,7 +56,7 @@ def stride_probes() -> Iterator[Recipe]:
 
 
 def _long_enough(recipe: Recipe, layout: str) -> Recipe:
-    """With five entries on a far axis, it passes 2**31 and 2**32 while its stride fits 32 bits."""
+    """With five entries on a far axis, the last offset exceeds 2**32 but the stride does not."""
     if layout == "far":
         return replace(recipe, batch=5)
     return replace(recipe, heads=(5, 5, 5)) if layout == "far-heads" else recipe

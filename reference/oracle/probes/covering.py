@@ -1,4 +1,4 @@
-"""Probes at real sizes, as a covering design.
+"""Probes at real sizes, by pairwise testing, which is also called a covering design.
 
 A kernel is several kernels: it decodes by one path, splits long rows by another, and has a variant
 for each head size and option. A bug often lives where two of those choices meet. All combinations
@@ -43,8 +43,9 @@ def covering_rows(
     together: Sequence[tuple[str, ...]],
     rng: np.random.Generator,
 ) -> Iterator[Row]:
-    """Rows that give each factor one of its levels. For each group of factors in `together`, every
-    combination of their levels is in some row.
+    """Rows that give each factor, such as the head size, one of its levels, such as 64.
+
+    For each group of factors in `together`, every combination of their levels is in some row.
 
     It is greedy. A row starts from a combination that is still missing, and each other factor then
     takes the level that completes the most missing ones.

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from attnladder.reference.core.band import Band
+from attnladder.reference.core.errors import RefusalError
 from attnladder.reference.core.formats import F16, F32, F64, FORMATS, FP8, Array, DType
 from attnladder.reference.oracle.case import Case, Shape
-from attnladder.reference.oracle.contract import Contract, Limits
+from attnladder.reference.oracle.contract import FEATURES, POSITIONED, Contract, Limits
 from attnladder.reference.oracle.strides import LAYOUTS, Strides, layouts_of
 from attnladder.reference.problem import Problem
 
@@ -28,7 +29,8 @@ class Recipe:
     queries: int = 35
     keys: int = 131
     inputs: tuple[Pattern, ...] = ()  # applied in turn to normal Q, K and V
-    uses: Mapping[str, Any] = field(default_factory=dict)  # feature: its setting, or None for any
+    # The features to turn on, each with its setting. None picks a setting at random.
+    uses: Mapping[str, Any] = field(default_factory=dict)
     past: int | str = "end"  # `past_len`: a number, "end", or "any", which is drawn at random
     batch: int = 1
     heads: tuple[int, int, int] = (2, 2, 2)  # of Q, K and V
@@ -137,7 +139,7 @@ class Draft:
 
     def _choose_lengths(self) -> None:
         rng, options, alignment = self.rng, self.options, self.contract.limits.alignment
-        positioned = "causal" in self.uses or "window" in self.uses
+        positioned = not POSITIONED.isdisjoint(self.uses)
         per_batch = "batch_past_len" in self.contract.features
         kv_len = np.full(self.batch, self.keys, np.int32)
         if "kv_len" in self.uses:
@@ -220,6 +222,9 @@ class Draft:
             options["bias"] = options["bias"].astype(self.bias_dtype)
         if "lse" in self.uses or (recipe.lse and "lse" in contract.features):
             options["return_lse"] = True
+        for feature in self.uses:  # or a kernel that ignores a new option would pass
+            if FEATURES[feature] and options.keys().isdisjoint(FEATURES[feature]):
+                raise RefusalError(f"the probes have no values for the feature {feature!r} yet")
         grad_out = None if recipe.grad_out is None else self._fitted(recipe.grad_out(self))
         case = Case(
             recipe.name,

@@ -1,4 +1,4 @@
-"""The small probes. Each family aims at one way in which kernels go wrong."""
+"""The probes that are listed one by one. Each family aims at one way in which kernels go wrong."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,12 +23,13 @@ from attnladder.reference.oracle.probes.patterns import (
 )
 
 ONE_HEAD = (1, 1, 1)
-WEIGHTS = (comb, spread(2))  # each key rules its column in some row, so every key shows
+# For each key, some query weights it enough to dominate its column of the output.
+WEIGHTS = (comb, spread(2))
 MIXTURES = 40
 TINY_BANDS = 60
 
 
-def small_probes(contract: Contract, seed: int) -> Iterator[Recipe]:
+def family_probes(contract: Contract, seed: int) -> Iterator[Recipe]:
     yield from _weights(contract)
     yield from _sizes(contract)
     yield from _logits()
@@ -122,7 +123,17 @@ def _heads() -> Iterator[Recipe]:
     # What differs by batch is often staged a warp or a wavefront at a time.
     for feature in "causal", "kv_len", "paged", "mask", "bias", "descale":
         uses = {feature: None}
-        yield Recipe(f"batch-67-{feature}", 2, 19, WEIGHTS, uses, "any", 67, ONE_HEAD, dim=16)
+        yield Recipe(
+            f"batch-67-{feature}",
+            2,
+            19,
+            WEIGHTS,
+            uses,
+            past="any",
+            batch=67,
+            heads=ONE_HEAD,
+            dim=16,
+        )
     # With 6 and 2, unlike 4 and 2, the size of a group is not the count of groups.
     grouped = [(6, 2, 2), (6, 3, 3), (4, 1, 1), (14, 2, 2), (32, 8, 8), (36, 2, 2), (40, 1, 1)]
     grouped += [(10, 2, 2), (24, 2, 2), (64, 8, 8), (71, 1, 1), (132, 2, 2)]
@@ -319,7 +330,9 @@ def _tiny_bands(contract: Contract, seed: int) -> Iterator[Recipe]:
         chosen = [name for name in declared if rng.random() < 0.5] or declared[-1:]
         uses: dict[str, object] = {name: settings[name] for name in chosen}
         past = "end" if number % 2 else int(rng.integers(-3, keys + 3))
-        yield Recipe(f"tiny-{number}", queries, keys, (comb,), uses, past, 2, ONE_HEAD, dim=16)
+        yield Recipe(
+            f"tiny-{number}", queries, keys, (comb,), uses, past, batch=2, heads=ONE_HEAD, dim=16
+        )
 
 
 def _second_calls(contract: Contract) -> Iterator[Recipe]:

@@ -15,8 +15,8 @@ from attnladder.reference.oracle.probes.draft import Draft, Pattern
 # V chosen so that the output is the weights.
 
 
-def _one(draft: Draft) -> float:
-    """In f16 it is 64: small weights would be subnormal, and round again in a split's output."""
+def _mark(draft: Draft) -> float:
+    """What marks a key in V: 1, or in f16 64, to keep small weights out of the subnormals."""
     return 64.0 if draft.contract.dtype == F16 else 1.0
 
 
@@ -24,11 +24,15 @@ def identity(draft: Draft) -> None:
     """Each head's V is another slice of the N x N identity, so each column is one key's weight."""
     batch, heads, keys, dim = draft.v.shape
     first = np.arange(batch * heads).reshape(batch, heads, 1, 1) % -(-keys // dim) * dim
-    draft.v[...] = _one(draft) * (np.arange(keys)[:, None] == first + np.arange(dim))
+    draft.v[...] = _mark(draft) * (np.arange(keys)[:, None] == first + np.arange(dim))
 
 
 def comb(draft: Draft) -> None:
-    """Each key feeds one column. Shuffling the columns makes a misplaced row or tile of V show."""
+    """Each key feeds one column. Shuffling the columns makes a misplaced row or tile of V show.
+
+    With 4 keys and 2 columns, V may be [[1, 0], [0, 1], [0, 1], [1, 0]], and the output is then
+    [p0 + p3, p1 + p2].
+    """
     _comb(draft, draft.v)
 
 
@@ -36,7 +40,7 @@ def _comb(draft: Draft, v: Array) -> None:
     batch, heads, keys, dim = v.shape
     columns = draft.rng.random((batch, heads, -(-keys // dim), dim), F32).argsort(3)
     v[...] = 0
-    np.put_along_axis(v, columns.reshape(batch, heads, -1, 1)[:, :, :keys], _one(draft), 3)
+    np.put_along_axis(v, columns.reshape(batch, heads, -1, 1)[:, :, :keys], _mark(draft), 3)
 
 
 def edges(draft: Draft) -> None:
@@ -56,7 +60,7 @@ def _edges(draft: Draft, v: Array) -> None:
         beside = [key for cut in cuts for key in (cut - 1, cut) if 0 <= key < keys]
         anywhere = draft.rng.integers(keys, size=(dim,)).tolist()
         chosen = list(dict.fromkeys([*beside, *anywhere]))[:dim]
-        v[batch][:, chosen, range(len(chosen))] = _one(draft)
+        v[batch][:, chosen, range(len(chosen))] = _mark(draft)
 
 
 def many_at_once(draft: Draft) -> None:
@@ -101,7 +105,7 @@ def flat(draft: Draft) -> None:
 
 
 def _add_to_scores(draft: Draft, per_query: Array | float, per_key: Array, step: int = 2) -> None:
-    """Give one channel in every `step` over to adding `per_query * per_key` to the scores."""
+    """Overwrite every `step`th column of Q and K so that they add `per_query * per_key`."""
     q, k = draft.q[..., ::step], draft.k[..., ::step]
     product = per_key / (draft.scale * q.shape[3])
     # Q and K each take about the square root, so that neither leaves a narrow format's range.

@@ -73,7 +73,7 @@ def test_a_case_that_could_not_have_failed_is_undetermined():
     coarse = al.Precision(probs="e4m3fn", probs_scale=1, normalised_probs=True)
     report = al.replay(zeros, Case("long", q, k, v, {}, coarse))
     assert report.verdict == "undetermined"
-    assert "half the right answer passes" in str(report)
+    assert "0.5 times the right answer passes" in str(report)
 
 
 def dies_past_16_keys(q, k, v):

@@ -30,7 +30,7 @@ def test_weights_are_told_without_the_descale_of_v():
 
 def test_a_factor_close_to_1_is_not_shown_as_1():
     trial = Subject(scaled_by(1.0002)).try_on(Case("plain", *qkv(), options={}))
-    assert "where it is wrong, out is 1.0002 times what it should be" in where_wrong(trial)
+    assert "where it is wrong, out is 1.0002 times what it should be" in next(where_wrong(trial))
 
 
 def biased(key, by):

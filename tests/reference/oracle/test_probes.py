@@ -5,9 +5,12 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
+import attnladder as al
+from attnladder.reference.core.options import OPTIONS
 from attnladder.reference.oracle.contract import FEATURES, declare
 from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.probes.covering import covering_rows
+from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.strides import layouts_of
 
 
@@ -54,3 +57,16 @@ def test_a_pair_of_head_sizes_is_kept_together():
     contract = declare("f16", limits={"head_sizes": [64, (192, 128)]})
     shapes = [recipe.shape(contract.limits) for recipe in recipes(contract, 0)]
     assert {(shape.dim, shape.v_dim) for shape in shapes} == {(64, 64), (192, 128)}
+
+
+def test_a_feature_without_values_is_refused_and_does_not_pass(monkeypatch):
+    monkeypatch.setitem(FEATURES, "clip", ("clip",))
+    with pytest.raises(al.RefusalError, match="no values for the feature 'clip'"):
+        Recipe("new", uses={"clip": None}).case(declare("f32", features=["clip"]), 0)
+
+
+def test_every_array_that_a_probe_passes_has_its_axes_in_the_table_of_options():
+    uses = {name: None for name in FEATURES if FEATURES[name]}
+    case = Recipe("all", uses=uses).case(declare("f32", features=FEATURES), 0)
+    for name in case.arrays.keys() - {"q", "k", "v"}:
+        assert len(OPTIONS[name].axes) == case.arrays[name].ndim, name
