@@ -4,7 +4,8 @@ All but the addresses follows from the shapes, strides and options. So an argume
 and each launch only fills in where its arrays are.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -47,6 +48,14 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # in bytes
     dtype: DType
     is_aligned: bool  # its address is a multiple of 16
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...], dtype: DType, is_bshd: bool = False) -> "Layout":
+        """Of a new array. `shape` has heads before rows, and memory has too unless `is_bshd`."""
+        axes = (0, 2, 1, 3) if is_bshd else range(len(shape))
+        stored = [shape[axis] for axis in axes]
+        strides = tuple(dtype.itemsize * math.prod(stored[axis + 1 :]) for axis in axes)
+        return cls(shape, strides, dtype, is_aligned=True)
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -135,6 +144,11 @@ def launches(
     return found
 
 
+def arrays_of(problem: Problem, names: Iterable[str]) -> dict[str, Array]:
+    """Those with these names that were given."""
+    return {name: array for name in names if (array := getattr(problem, name)) is not None}
+
+
 def tables(problem: Problem) -> dict[str, Array]:
     """The arrays that a kernel looks its batch and head up in, where these differ at all."""
     found = {}
@@ -164,15 +178,20 @@ def _per_head(problem: Problem) -> Array | None:
 
 
 def call_struct(
-    plan: Plan, problem: Problem, layouts: Mapping[str, Layout], pointers: Mapping[str, str]
+    plan: Plan | None, problem: Problem, layouts: Mapping[str, Layout], pointers: Mapping[str, str]
 ) -> Struct:
-    """`layouts` has the inputs and `out`. `pointers` names the array of each other field in use."""
+    """`layouts` has the inputs and `out`. `pointers` names the array of each other field in use.
+
+    A backward pass has no `plan`.
+    """
+    layouts = {name: layouts[name] for name in _TENSORS if name in layouts}
     absent = 0, (0, 0, 0, 0), 0, False
     tensors = (layouts[name].as_tensor() if name in layouts else absent for name in _TENSORS)
     groups = (problem.heads // cache.shape[1] for cache in (problem.k, problem.v))
     pages = 0 if problem.page_table is None else problem.page_table.shape[1]
     sizes = problem.batch, problem.heads, *groups, problem.queries, problem.dim, problem.v_dim
-    sizes += problem.k.shape[2], pages, plan.pack, plan.grid[1], plan.in_pairs
+    sizes += problem.k.shape[2], pages
+    sizes += (plan.pack, plan.grid[1], plan.in_pairs) if plan else (1, 1, False)
     sink = -np.inf if problem.sinks is None else problem.sinks[0]
     head = problem.score_scale(0, 0), problem.value_scale(0, 0), sink
     fields = *tensors, *[0] * len(_POINTERS), *sizes, problem.softcap, problem.bands[0], head

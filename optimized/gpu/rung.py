@@ -2,29 +2,25 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-from attnladder.optimized.gpu.emulated import emulate
+from attnladder.optimized.gpu import first_use
+from attnladder.optimized.gpu.backward import Pass
+from attnladder.optimized.gpu.emulated import emulate, emulate_backward
 from attnladder.optimized.gpu.emulator import build
 from attnladder.optimized.gpu.launch import EMULATED_GPU, Gpu, Kernel, Plan
 from attnladder.optimized.gpu.runtime import device
-from attnladder.optimized.gpu.runtime.prepared import run_from_host
+from attnladder.optimized.gpu.runtime.prepared import run_backward_from_host, run_from_host
+from attnladder.reference.core.backward_problem import BackwardProblem, Gradients
 from attnladder.reference.core.config import NO_SETTINGS
 from attnladder.reference.core.errors import RefusalError
-from attnladder.reference.core.rung import Rung
+from attnladder.reference.core.rung import Backward, Rung, takes_no_settings
 from attnladder.reference.oracle.bound import expect
-from attnladder.reference.oracle.compare import compare
+from attnladder.reference.oracle.gradient_bound import expect_gradients
 from attnladder.reference.problem import Problem, Result
 
 MAX_LENGTH = 1 << 29  # positions are 32-bit in a kernel, and are added to one another
 
 _checked: set[tuple[Kernel, int]] = set()  # the kernels that have passed their check on each device
-
-
-class DeviceCheckError(RuntimeError):
-    """A kernel gave a wrong answer to the small problem that precedes its first use."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +32,10 @@ class GpuRung(Rung):
     is_automatic: bool = True
     """If not, it runs only where a call names it or one of its instructions."""
     limits: Callable[[Problem], str | None] = lambda problem: None
+    passes: Callable[[BackwardProblem], list[Pass]] | None = None
+    """The launches that give dQ, dK and dV, if it has a backward pass."""
+    backward_limits: Callable[[BackwardProblem], str | None] = lambda problem: None
+    """What those cannot take, beyond `limits`."""
     run: Callable[[Problem], Result] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -43,6 +43,11 @@ class GpuRung(Rung):
         object.__setattr__(self, "run", self._run)
         object.__setattr__(self, "where", self._where)
         object.__setattr__(self, "missing", self._missing)
+        if self.passes:
+            backward = Backward(
+                run=self._run_backward, limits=self._all_backward_limits, precision=self.precision
+            )
+            object.__setattr__(self, "backward", backward)
 
     def why_not_on_device(self) -> str | None:
         """Why it cannot run on the current device."""
@@ -68,27 +73,40 @@ class GpuRung(Rung):
         return next(plan for plan in plans if problem.config.allows(*plan.tiling))
 
     def check_on_device(self, plan: Plan, like: Problem, *, may_wait: bool = True) -> None:
-        """Before a kernel's first use on a device, hold it to its bound on a small problem.
-
-        The emulator shares its author's reading of the manuals, so the device gets the last word.
-        """
-        if (key := (plan.kernel, device.current_index())) in _checked:
+        """Before a kernel's first use on a device, hold it to its bound on a small problem."""
+        if self._was_checked([plan.kernel], may_wait):
             return
+        problem, gpu = first_use.small_problem(like), device.current()
+        same = next(each for each in self.plans(problem, gpu) if each.kernel == plan.kernel)
+        result, expected = run_from_host(same, problem), expect(problem, self.precision(problem))
+        for what in "out", "lse":
+            answer = getattr(expected, what), getattr(expected, f"{what}_bound")
+            first_use.require_right(self.name, what, getattr(result, what), *answer)
+        _checked.add((plan.kernel, device.current_index()))
+
+    def checked_passes(self, like: BackwardProblem, *, may_wait: bool = True) -> list[Pass]:
+        """The passes for a problem on the device, after the same check."""
+        assert self.passes
+        passes = self.passes(like)
+        if self._was_checked([each.kernel for each in passes], may_wait):
+            return passes
+        problem = first_use.small_backward_problem(like)
+        found = run_backward_from_host(self.passes(problem), problem)
+        answers = expect_gradients(problem, self.precision(problem), problem.gradient_dtypes)
+        for name, answer in answers.items():
+            first_use.require_right(self.name, f"d{name}", found[name], answer.exact, answer.bound)
+        _checked.update((each.kernel, device.current_index()) for each in passes)
+        return passes
+
+    def _was_checked(self, kernels: Iterable[Kernel], may_wait: bool) -> bool:
+        if all((kernel, device.current_index()) in _checked for kernel in kernels):
+            return True
         if not may_wait:
             raise RefusalError(
                 f"this build of {self.name} has not run yet, and its first run waits for the "
                 "device; make the same call once before capturing it in a graph"
             )
-        problem, gpu = _small_problem(like), device.current()
-        same = next(each for each in self.plans(problem, gpu) if each.kernel == plan.kernel)
-        result, expected = run_from_host(same, problem), expect(problem, self.precision(problem))
-        for what in "out", "lse":
-            bound = getattr(expected, f"{what}_bound")
-            comparison = compare(getattr(result, what), getattr(expected, what), bound)
-            if not comparison.ok:
-                reason = comparison.explain(what)
-                raise DeviceCheckError(f"{self.name} is wrong on {gpu.name}: {reason}")
-        _checked.add(key)
+        return False
 
     def _run(self, problem: Problem) -> Result:
         if self.why_not_on_device():
@@ -96,6 +114,17 @@ class GpuRung(Rung):
         plan = self.plan(problem, device.current())
         self.check_on_device(plan, problem)
         return run_from_host(plan, problem)
+
+    def _all_backward_limits(self, problem: BackwardProblem) -> str | None:
+        return takes_no_settings(problem) or self.limits(problem) or self.backward_limits(problem)
+
+    def _run_backward(self, problem: BackwardProblem) -> Gradients:
+        assert self.passes
+        if not problem.lse.size:
+            return problem.zero_gradients()
+        if self.why_not_on_device():
+            return emulate_backward(problem, self.passes(problem))
+        return run_backward_from_host(self.checked_passes(problem), problem)
 
     def _where(self) -> str:
         return (EMULATED_GPU if self.why_not_on_device() else device.current()).name
@@ -105,26 +134,3 @@ class GpuRung(Rung):
         if reasons[0]:
             reasons.append(build.why_unavailable() or build.why_no_tracing())
         return "; ".join(filter(None, reasons)) or None
-
-
-def _small_problem(like: Problem) -> Problem:
-    """One that the same kernels can take, and that has whole and partial tiles."""
-    rng = np.random.default_rng(0)
-    queries, keys, page_size = min(like.queries, 210) or 1, 496, 16
-    dim, v_dim = (min(size, 264) or 1 for size in (like.dim, like.v_dim))
-    options: dict[str, Any] = {"causal": True, "past_len": "end", "kv_len": [keys, 99]}
-    options |= {"softcap": like.softcap and 30, "out_dtype": like.out_dtype}
-    if like.bias is not None:
-        options["bias"] = rng.standard_normal(keys).astype(like.bias.dtype)
-    if like.mask is not None:
-        options["mask"] = rng.random(keys) < 0.8
-    cache = 2, 1, keys
-    if like.page_table is not None:
-        cache = 2 * keys // page_size, 1, page_size
-        options["page_table"] = rng.permutation(cache[0]).reshape(2, -1)
-    shapes = (2, 2, queries, dim), (*cache, dim), (*cache, v_dim)
-    q, k, v = (
-        (size * rng.standard_normal(shape)).astype(array.dtype)
-        for size, shape, array in zip((4, 1, 1), shapes, (like.q, like.k, like.v), strict=True)
-    )
-    return Problem(q, k, v, **options)

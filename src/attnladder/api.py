@@ -88,6 +88,11 @@ def attention_backward(
     """
     given = {"grad_out": grad_out, "q": q, "k": k, "v": v, "out": out, "lse": lse}
     given |= {"grad_lse": grad_lse, "wrt": wrt, **options}
+    if foreign.is_on_gpu(q):
+        from attnladder import on_device
+
+        if results := on_device.attend(rung, False, given):
+            return tuple(results)
     problem = BackwardProblem(**foreign.operands(**given))
     gradients = choose(rung, problem).run_backward(problem)
     return tuple(foreign.like(q, gradient) for gradient in problem.for_caller(gradients))

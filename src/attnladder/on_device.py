@@ -1,4 +1,4 @@
-"""`attention` for CuPy and PyTorch arrays that are on a GPU, which stay there.
+"""`attention` and its backward pass for CuPy and PyTorch arrays on a GPU, which stay there.
 
 Checking and planning a call take longer than a decode kernel runs. So they are done once for each
 signature: all that is known of a call but the addresses and contents of its arrays on the device.
@@ -6,17 +6,26 @@ signature: all that is known of a call but the addresses and contents of its arr
 
 import copy
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from attnladder import foreign
-from attnladder.optimized.gpu.call import INPUTS, Layout
+from attnladder.optimized.gpu.backward import INPUTS
+from attnladder.optimized.gpu.call import Layout
 from attnladder.optimized.gpu.rung import GpuRung
 from attnladder.optimized.gpu.runtime import device
 from attnladder.optimized.gpu.runtime.memory import CupyMemory, Memory, TorchMemory
-from attnladder.optimized.gpu.runtime.prepared import PreparedCall, upload
+from attnladder.optimized.gpu.runtime.prepared import (
+    Prepared,
+    PreparedBackward,
+    PreparedCall,
+    upload,
+)
 from attnladder.optimized.gpu.runtime.tables import FLOAT_OPTIONS, INTEGER_OPTIONS
+from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.band import Band
 from attnladder.reference.core.config import Config
 from attnladder.reference.core.errors import ArgumentError, RefusalError
@@ -27,13 +36,14 @@ from attnladder.rungs import choose
 _REMEMBERED_CALLS, _LARGEST_REMEMBERED_TABLE = 256, 1 << 18
 _PLAIN = frozenset({type(None), bool, int, float, str})  # they stand for themselves in a signature
 
-_prepared: dict[tuple[Any, ...], PreparedCall] = {}
+_prepared: dict[tuple[Any, ...], Prepared] = {}
 
 
 def attend(rung: str, return_lse: bool, given: dict[str, Any]) -> list[Any] | None:
     """`out`, then `lse` if it is wanted, or None if no GPU rung takes the call.
 
-    `given` holds q, k, v and the options.
+    `given` holds q, k, v and the options. If it holds the other arguments of a backward pass too,
+    the results are the gradients.
     """
     if device.why_none():
         return None
@@ -115,19 +125,29 @@ def _prepare_and_run(
 
     on_host = {name: value for name, value in given.items() if name not in layouts}
     stand_ins = {name: stand_in(name, layout) for name, layout in layouts.items()}
-    problem = Problem(**foreign.operands(**on_host), **stand_ins)
+    kind = BackwardProblem if "grad_out" in given else Problem
+    problem = kind(**foreign.operands(**on_host), **stand_ins)
     chosen = choose(rung, problem, on_gpu=True)
     if not isinstance(chosen, GpuRung) or chosen.why_not_on_device():
         return None
     stream = memory.stream()
-    plan = chosen.plan(_at_its_longest(problem, layouts), device.current())
-    chosen.check_on_device(plan, problem, may_wait=not stream.is_capturing())
+    prepare: Callable[[dict[str, Layout], Memory], Prepared]
+    if isinstance(problem, BackwardProblem):
+        if not problem.lse.size:
+            return None  # the host gives the zeros
+        passes = chosen.checked_passes(problem, may_wait=not stream.is_capturing())
+        prepare = partial(PreparedBackward, passes, problem)
+    else:
+        plan = chosen.plan(_at_its_longest(problem, layouts), device.current())
+        chosen.check_on_device(plan, problem, may_wait=not stream.is_capturing())
+        prepare = partial(PreparedCall, plan, problem, statistics=["lse"] if return_lse else [])
 
     if problem.layout == "bshd":
-        layouts |= {name: _with_heads_second(layouts[name]) for name in "qkv" if name in layouts}
+        for name in layouts.keys() & {"q", "k", "v", "out", "grad_out"}:
+            layouts[name] = _with_heads_second(layouts[name])
     copies = []  # alive until the kernels are queued
     for name in INPUTS:
-        if name not in layouts and (array := getattr(problem, name)) is not None:
+        if name not in layouts and (array := getattr(problem, name, None)) is not None:
             if stream.is_capturing():
                 raise RefusalError(f"{name} is on the host; a graph can capture it only on the GPU")
             with stream:
@@ -137,7 +157,7 @@ def _prepare_and_run(
     for owner in owners - {memory}:  # an array of the other library may still be being written
         stream.wait_event(owner.stream().record())
 
-    prepared = PreparedCall(plan, problem, layouts, memory, ["lse"] if return_lse else [])
+    prepared = prepare(layouts, memory)
     if signature and owners == {memory} and on_gpu.keys() <= layouts.keys():
         if len(_prepared) >= _REMEMBERED_CALLS:
             _prepared.clear()
@@ -192,7 +212,7 @@ def _with_heads_second(layout: Layout) -> Layout:
     return layout._replace(shape=shape, strides=strides)
 
 
-def _with_their_formats(prepared: PreparedCall, results: list[Any]) -> list[Any]:
-    if prepared.out_dtype.itemsize == 1 and isinstance(prepared.memory, CupyMemory):
-        results[0] = foreign.FP8Bytes(results[0], prepared.out_dtype)
+def _with_their_formats(prepared: Prepared, results: list[Any]) -> list[Any]:
+    if prepared.dtypes[0].itemsize == 1 and isinstance(prepared.memory, CupyMemory):
+        results[0] = foreign.FP8Bytes(results[0], prepared.dtypes[0])
     return results

@@ -1,31 +1,12 @@
 // The kernel that the three MFMA rungs share.
 //
-// An MFMA's result is laid out like its operand B, never like A. So both products run transposed,
-//     S^T = K @ Q^T        O^T = V^T @ P^T
-// and a lane stays with one query throughout. Of the rows of a result, it holds runs of 4, which
-// the lane groups take in turn.
+// It is the online softmax between the two products of mfma_products.cuh.
 #pragma once
-#include "mfma_tiles.cuh"
-
-// Each rung's file defines these two, and `place_of_run`.
-template <int N>
-__device__ inline void mfma(Words<2> a, Words<2> b, float (&acc)[N]);
-__device__ inline Words<2> probs_operand(const float* probs, int lane);
+#include "mfma_products.cuh"
 
 // P is at most 1, and e4m3fnuz reaches 240. Scaling P up saves its small values. row_sum and acc both
 // carry the factor.
 constexpr float PROBS_SCALE = OPERAND_FORMAT == F16 ? 1 : 128;
-
-constexpr int PER_RESULT = SIZE * SIZE / LANES;  // a lane's share of one SIZE x SIZE result
-constexpr int KEY_TILES = BLOCK_KV / SIZE, DIM_TILES = DIM / SIZE;
-constexpr int LANE_KEYS = BLOCK_KV / GROUPS;
-
-// The row of the i-th value that a lane holds, over results that are stacked.
-__device__ inline int held_row(int i, int group) { return (i / 4 * GROUPS + group) * 4 + i % 4; }
-
-__device__ inline Words<2> half_of(Words<4> words, int half) {
-  return {words.word[2 * half], words.word[2 * half + 1]};
-}
 
 // `masked`, for all of a lane's scores. Indices are clamped rather than tested, so that a run's
 // 4 loads are in flight together. More at once would spill.
@@ -126,44 +107,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
   const int first_query = wave_row / pack, last_query = (wave_row + SIZE - 1) / pack;  // of the wave
   const Head constants = IS_DECODE ? head_of(call, work.batch * call.heads + head) : work.constants;
 
-  // Q stays in registers. Q and K may take the dims in any order, so long as it is the same one: a
-  // lane takes 16 bytes at a time, and gives them to two instructions.
-  Fragment<OPERAND_FORMAT, PER_CHUNK> q[CHUNKS / GROUPS];
-#pragma unroll
-  for (int c = 0; c < CHUNKS / GROUPS; c++) {
-    q[c].fetch(call.q, work.batch, head, query, call.queries, (c * GROUPS + group) * PER_CHUNK);
-  }
+  OwnRow q;
+  q.fetch(call.q, work.batch, head, query, call.queries);
 
   // A sink is a key that comes before those of the first split, and has no value.
   const float sink = IS_DECODE && blockIdx.y > 0 ? MINUS_INFINITY : constants.sink;
   Softmax softmax = {sink, group == 0 && sink != MINUS_INFINITY ? PROBS_SCALE : 0};
   float acc[DIM_TILES][PER_RESULT] = {};
-  NextTile next;
-  next.fetch(call, work, work.start);
+  NextRows<K_FORMAT> next_k;
+  NextTransposed<V_FORMAT> next_v;
+  auto fetch = [&](int first_key) {
+    next_k.fetch(call.k, work.batch, work.head / call.k_group, first_key, work.stop);
+    next_v.fetch(call.v, work.batch, work.head / call.v_group, first_key, work.stop);
+  };
+  fetch(work.start);
 
   for (int first_key = work.start; first_key < work.stop; first_key += BLOCK_KV) {
     __syncthreads();  // every wave is done with the last tile
-    next.stage(k_tile, v_tile);
+    next_k.stage(k_tile);
+    next_v.stage(v_tile);
     __syncthreads();  // this tile is whole
-    next.fetch(call, work, first_key + BLOCK_KV);
+    fetch(first_key + BLOCK_KV);
 
     // The least and the greatest key - query in this wave's part of the tile.
     const int least = first_key - last_query, greatest = first_key + BLOCK_KV - 1 - first_query;
     if (first_query >= call.queries || least > work.band.highest || greatest < work.band.lowest) continue;
 
     float scores[LANE_KEYS];
-#pragma unroll
-    for (int tile = 0; tile < KEY_TILES; tile++) {
-      float result[PER_RESULT] = {};
-#pragma unroll
-      for (int c = 0; c < CHUNKS / GROUPS; c++) {
-        Words<4> k = load<4>(k_tile + k_offset(tile * SIZE + column, c * GROUPS + group));
-        mfma(half_of(k, 0), half_of(q[c].words, 0), result);
-        mfma(half_of(k, 1), half_of(q[c].words, 1), result);
-      }
-#pragma unroll
-      for (int i = 0; i < PER_RESULT; i++) scores[tile * PER_RESULT + i] = result[i];
-    }
+    multiply(k_tile, q, scores);
 
     // Inside the band nothing is masked, and the scaling is left to the softmax.
     const bool on_edge = least < work.band.lowest || greatest > work.band.highest || first_key + BLOCK_KV > work.stop;
@@ -177,18 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
     const float correction = softmax.step(scores, scale);
 #pragma unroll
     for (int i = 0; i < DIM_TILES * PER_RESULT; i++) acc[i / PER_RESULT][i % PER_RESULT] *= correction;
-
-#pragma unroll
-    for (int step = 0; step < BLOCK_KV / STEP; step++) {
-      const Words<2> probs = probs_operand(scores + step * STEP / GROUPS, lane);
-      const int place = (GROUPS * step + group) * 2 / BYTES;  // a lane takes 8 bytes: one run, or two
-#pragma unroll
-      for (int tile = 0; tile < DIM_TILES; tile++) {
-        // V's swizzle repeats every SIZE dims. With that spelt out, the tiles share their addresses.
-        const char* v_rows = v_tile + tile * SIZE * BLOCK_KV * BYTES;
-        mfma(load<2>(v_rows + v_offset(column, place)), probs, acc[tile]);
-      }
-    }
+    add_weighted_rows(v_tile, scores, acc);
   }
 
 #pragma unroll

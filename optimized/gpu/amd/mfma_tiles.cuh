@@ -94,37 +94,45 @@ __device__ inline void transpose(Words<4> keys, Words<1> (&runs)[4]) {
   }
 }
 
-// The next tile, held in registers while the present one is multiplied.
-struct NextTile {
-  static constexpr int K_FRAGMENTS = BLOCK_KV * CHUNKS / THREADS;
-  Fragment<K_FORMAT, PER_CHUNK> k[K_FRAGMENTS];
-  Fragment<V_FORMAT, DIMS_PER_THREAD> v[4];
+// The next tile of K, held in registers while the present one is multiplied.
+template <int FORMAT>
+struct NextRows {
+  static constexpr int FRAGMENTS = BLOCK_KV * CHUNKS / THREADS;
+  Fragment<FORMAT, PER_CHUNK> k[FRAGMENTS];
 
-  __device__ void fetch(const Call& call, const Work& work, int first_key) {
-    const int thread = threadIdx.x;
+  __device__ void fetch(const Tensor& tensor, int batch, int head, int first_key, int stop) {
 #pragma unroll
-    for (int i = 0; i < K_FRAGMENTS; i++) {
-      int chunk = thread + i * THREADS;
-      k[i].fetch(call.k, work.batch, work.head / call.k_group, first_key + chunk / CHUNKS, work.stop,
-                 chunk % CHUNKS * PER_CHUNK);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      v[i].fetch(call.v, work.batch, work.head / call.v_group, first_key + thread % RUNS * 4 + i,
-                 work.stop, thread / RUNS * DIMS_PER_THREAD);
+    for (int i = 0; i < FRAGMENTS; i++) {
+      int chunk = threadIdx.x + i * THREADS;
+      k[i].fetch(tensor, batch, head, first_key + chunk / CHUNKS, stop, chunk % CHUNKS * PER_CHUNK);
     }
   }
 
-  __device__ void stage(char* k_tile, char* v_tile) const {
-    const int thread = threadIdx.x;
+  __device__ void stage(char* k_tile) const {
 #pragma unroll
-    for (int i = 0; i < K_FRAGMENTS; i++) {
-      int chunk = thread + i * THREADS;
+    for (int i = 0; i < FRAGMENTS; i++) {
+      int chunk = threadIdx.x + i * THREADS;
       Words<4> words;
 #pragma unroll
       for (int w = 0; w < 4; w++) words.word[w] = k[i].operand_word(w);
       store(k_tile + k_offset(chunk / CHUNKS, chunk % CHUNKS), words);
     }
+  }
+};
+
+// The same for V, which is transposed on its way.
+template <int FORMAT>
+struct NextTransposed {
+  Fragment<FORMAT, DIMS_PER_THREAD> v[4];
+
+  __device__ void fetch(const Tensor& tensor, int batch, int head, int first_key, int stop) {
+    const int thread = threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < 4; i++) v[i].fetch(tensor, batch, head, first_key + thread % RUNS * 4 + i, stop, thread / RUNS * DIMS_PER_THREAD);
+  }
+
+  __device__ void stage(char* v_tile) const {
+    const int thread = threadIdx.x;
     const int first_dim = thread / RUNS * DIMS_PER_THREAD, place = place_of_run(thread % RUNS);
 #pragma unroll
     for (int w = 0; w < DIMS_PER_THREAD * BYTES / 4; w++) {

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
-from attnladder.optimized.gpu import sources
+from attnladder.optimized.gpu import backward, sources
 from attnladder.optimized.gpu.decode import DECODE_QUERIES, packed_and_split
 from attnladder.optimized.gpu.launch import Gpu, Kernel, Plan, Tiling, row_blocks
 from attnladder.optimized.gpu.rung import GpuRung
+from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import E4M3FNUZ, F16, FP8, DType, short_name
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.core.rung import USUAL_OPTIONS
@@ -45,6 +46,20 @@ def _plans(
         yield packed_and_split(plan, problem, resident_blocks) if is_decode else plan
 
 
+def _passes(problem: BackwardProblem) -> list[backward.Pass]:
+    """One for each gradient, since LDS has no room for a second transposed tile."""
+    size = 16  # with the larger instruction, two products' operands would not fit in the registers
+    settings = {"DIM": problem.dim, "SIZE": size} | sources.format_settings(problem)
+    passes = []
+    for name in backward.wanted_of_qkv(problem):
+        own = settings | {"GRADIENTS": backward.code_of(name)}
+        kernel = Kernel(
+            sources.text("amd/mfma_backward.hip", own), _WAVES * _LANES, "backward", _LANES
+        )
+        passes.append(backward.Pass(name, kernel, _WAVES * size))
+    return passes
+
+
 def _needs_mfma(gpu: Gpu) -> str | None:
     return None if gpu.gfx in ("gfx90a", "gfx942", "gfx950") else "an AMD gfx90a, gfx942 or gfx950"
 
@@ -69,6 +84,8 @@ RUNGS = (
         limits=partial(_limits, F16),
         needs=_needs_mfma,
         plans=partial(_plans, "amd/mfma_f16.hip", _F16, _F16),
+        passes=_passes,
+        backward_limits=backward.needs_one_format,
     ),
     _mfma_rung(
         name="hip-mfma-fp8",

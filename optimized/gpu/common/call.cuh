@@ -38,6 +38,15 @@ struct Call {
   Head head;
 };
 
+// Where every option is read at run time, the strides alone outnumber AMD's scalar registers. Such a
+// kernel moves its arguments to shared memory, with a thread for each word, and then needs a barrier.
+template <class Arguments>
+__device__ inline void copy_to_shared(Arguments& copy, const Arguments& given) {
+  static_assert(sizeof(Arguments) <= 4 * 128, "a block has at least 128 threads");
+  const unsigned byte = 4 * threadIdx.x;
+  if (byte < sizeof(Arguments)) store(reinterpret_cast<char*>(&copy) + byte, load<1>(reinterpret_cast<const char*>(&given) + byte));
+}
+
 __device__ inline Band band_of(const Call& call, int batch) { return call.bands ? call.bands[batch] : call.band; }
 
 // `matrix` counts heads across the batches.

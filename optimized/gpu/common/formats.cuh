@@ -75,3 +75,8 @@ __device__ inline void store_bits(char* address, unsigned bits, int format) {
 }
 
 __device__ inline void store_float(char* address, float x, int format) { store_bits(address, narrow(x, format), format); }
+
+__device__ inline void store_any_float(char* address, float x, int format) {
+  if (format == F64) *reinterpret_cast<double*>(address) = x;
+  else store_float(address, x, format);
+}

@@ -1,89 +1,71 @@
-"""`PreparedCall`: a plan made ready for a device, so that each run costs the host very little."""
+"""Calls made ready for a device, so that each run costs the host very little."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from attnladder.optimized.gpu import call
+from attnladder.optimized.gpu import backward, call
 from attnladder.optimized.gpu.call import Layout
 from attnladder.optimized.gpu.launch import Plan
 from attnladder.optimized.gpu.runtime import device, driver, tables
 from attnladder.optimized.gpu.runtime.memory import CupyMemory, Memory
-from attnladder.reference.core.formats import F32, Array
+from attnladder.reference.core.backward_problem import BackwardProblem, Gradients
+from attnladder.reference.core.formats import F32, Array, DType
 from attnladder.reference.core.views import stored
 from attnladder.reference.problem import Problem, Result
 
 _BYTES = np.dtype(np.uint8)
 
 
-class PreparedCall:
+class Prepared:
     """It serves every call whose arrays have these layouts and whose other options are the same.
 
     It holds no memory on the device, so a CUDA graph that has captured it needs nothing kept alive.
+    The device of its `memory` must be the current one, when it is made and at each call.
 
-    Args:
-        plan: For the problem.
-        problem: Its arrays may be stand-ins, of which only the shapes and dtypes are used.
-        layouts: Of the inputs, as (batch, heads, rows, columns), and of any option on the device.
-        memory: Its device must be the current one, now and at each call.
-        statistics: Those of "lse" and "row_max" that are wanted.
+    Its problem's arrays may be stand-ins, of which only the shapes and dtypes are used. The
+    `layouts` are those of the inputs, with heads before rows, and of any option on the device.
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        problem: Problem,
-        layouts: Mapping[str, Layout],
-        memory: Memory,
-        statistics: Sequence[str],
+        self, memory: Memory, results: Mapping[str, tuple[tuple[int, ...], DType]]
     ) -> None:
-        self.memory, self.out_dtype = memory, problem.out_dtype
-        rows = problem.batch, problem.heads, problem.queries
-        axes = (0, 1, 2) if problem.layout == "bhsd" else (0, 2, 1)
-        out_shape = *(rows[axis] for axis in axes), problem.v_dim
-        self._results = [("out", out_shape, memory.own_dtype(problem.out_dtype))]
-        self._results += [(name, rows, memory.own_dtype(F32)) for name in statistics]
+        self.memory = memory
+        self.dtypes = [dtype for _, dtype in results.values()]
+        self._results = [
+            (name, shape, memory.own_dtype(dtype)) for name, (shape, dtype) in results.items()
+        ]
         self._scratch: dict[str, int] = {}  # the offset of each temporary array in one allocation
         self._scratch_bytes, self._bytes_dtype = 0, memory.own_dtype(_BYTES)
+        self._steps: list[tuple[Any, call.Launch]] = []
 
-        strides = [problem.out_dtype.itemsize * math.prod(out_shape[i + 1 :]) for i in (*axes, 3)]
-        out = Layout((*rows, problem.v_dim), tuple(strides), problem.out_dtype, is_aligned=True)
-        launches = self._launches(plan, problem, layouts, out, statistics) if all(rows) else []
-        self._steps = [
-            (device.compiled(kernel, memory.index), grid, kernel, arguments)
-            for kernel, grid, arguments in launches
+    def _add(self, launches: Iterable[call.Launch]) -> None:
+        self._steps += [
+            (device.compiled(each.kernel, self.memory.index), each) for each in launches
         ]
 
-    def _launches(
+    def _add_tables(
         self,
-        plan: Plan,
+        plan: Plan | None,
         problem: Problem,
         layouts: Mapping[str, Layout],
-        out: Layout,
-        statistics: Sequence[str],
-    ) -> list[call.Launch]:
-        tensors = {name: layouts[name] for name in call.INPUTS if name in layouts} | {"out": out}
-        unseen = {name: layout for name, layout in layouts.items() if name not in tensors}
-        pointers = {name: name for name in statistics}
-        if plan.merge:
-            pointers["partials"] = self._reserve(
-                "partials", F32.itemsize * math.prod(plan.partials_shape(problem))
-            )
-
-        launches: list[call.Launch] = []
+        pointers: dict[str, str],
+    ) -> call.Struct:
+        """Add the launches that make the call's tables, and return the `Call` that has them."""
+        unseen = {name: layout for name, layout in layouts.items() if name not in backward.INPUTS}
         for name, table in call.tables(problem).items():
             if name not in unseen:
                 pointers[name] = self._reserve(f"host's {name}", table.nbytes)
-                launches += tables.writing(pointers[name], table)
-        struct = call.call_struct(plan, problem, tensors, pointers)
+                self._add(tables.writing(pointers[name], table))
         if unseen:
-            launches.append(tables.finishing(problem, struct, unseen))
+            unfinished = call.call_struct(plan, problem, layouts, pointers)
+            self._add([tables.finishing(problem, unfinished, unseen)])
             for name, size in tables.finished_bytes(problem).items():
                 pointers[name] = self._reserve(f"finished {name}", size)
-            struct = call.call_struct(plan, problem, tensors, pointers)
-        return launches + call.launches(plan, problem, struct, tensors, driver.encode_tensor_map)
+        return call.call_struct(plan, problem, layouts, pointers)
 
     def _reserve(self, name: str, size: int) -> str:
         self._scratch[name] = self._scratch_bytes
@@ -91,7 +73,7 @@ class PreparedCall:
         return name
 
     def __call__(self, addresses: dict[str, int]) -> list[Any]:
-        """Queue the kernels, and return `out`, in the caller's layout, and then the statistics."""
+        """Queue the kernels, and return the results, in the caller's layout."""
         results = []
         for name, shape, dtype in self._results:
             array, addresses[name] = self.memory.empty(shape, dtype)
@@ -102,10 +84,56 @@ class PreparedCall:
             for name, offset in self._scratch.items():
                 addresses[name] = start + offset
         stream = self.memory.stream()
-        for run, grid, kernel, arguments in self._steps:
+        for run, (kernel, grid, arguments) in self._steps:
             values = tuple([argument.at(addresses) for argument in arguments])
             run(grid, (kernel.threads,), values, shared_mem=kernel.shared_bytes, stream=stream)
         return results
+
+
+class PreparedCall(Prepared):
+    """The forward pass. It gives `out`, and then `statistics`: any of "lse" and "row_max"."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        problem: Problem,
+        layouts: Mapping[str, Layout],
+        memory: Memory,
+        statistics: Sequence[str],
+    ) -> None:
+        batch, heads, queries = rows = problem.batch, problem.heads, problem.queries
+        is_bshd = problem.layout == "bshd"
+        out_shape = *((batch, queries, heads) if is_bshd else rows), problem.v_dim
+        results = {"out": (out_shape, problem.out_dtype)} | dict.fromkeys(statistics, (rows, F32))
+        super().__init__(memory, results)
+        if not all(rows):
+            return
+        out = Layout.contiguous((*rows, problem.v_dim), problem.out_dtype, is_bshd)
+        layouts = {**layouts, "out": out}
+        pointers = {name: name for name in statistics}
+        if plan.merge:
+            size = F32.itemsize * math.prod(plan.partials_shape(problem))
+            pointers["partials"] = self._reserve("partials", size)
+        struct = self._add_tables(plan, problem, layouts, pointers)
+        self._add(call.launches(plan, problem, struct, layouts, driver.encode_tensor_map))
+
+
+class PreparedBackward(Prepared):
+    """The backward pass of a problem that has queries. It gives the gradients in `wrt`."""
+
+    def __init__(
+        self,
+        passes: Sequence[backward.Pass],
+        problem: BackwardProblem,
+        layouts: Mapping[str, Layout],
+        memory: Memory,
+    ) -> None:
+        dtypes = problem.gradient_dtypes
+        results = {f"grad_{name}": (problem.caller_shape(name), dtypes[name]) for name in dtypes}
+        super().__init__(memory, results)
+        self._reserve("rows", backward.ROW_BYTES * problem.lse.size)
+        struct = self._add_tables(None, problem, layouts, {})
+        self._add(backward.launches(passes, problem, struct, layouts))
 
 
 def upload(array: Array) -> tuple[Any, Layout]:
@@ -118,13 +146,26 @@ def upload(array: Array) -> tuple[Any, Layout]:
 
 def run_from_host(plan: Plan, problem: Problem) -> Result:
     """Copy the inputs to the current device, and the result back."""
+    prepare = partial(PreparedCall, plan, problem, statistics=("lse", "row_max"))
+    out, lse, row_max = _there_and_back(prepare, call.arrays_of(problem, call.INPUTS))
+    return Result(out if problem.layout == "bhsd" else out.swapaxes(1, 2), lse, row_max)
+
+
+def run_backward_from_host(passes: Sequence[backward.Pass], problem: BackwardProblem) -> Gradients:
+    prepare = partial(PreparedBackward, passes, problem)
+    found = _there_and_back(prepare, call.arrays_of(problem, backward.INPUTS))
+    gradients = problem.zero_gradients()
+    for in_callers_shape, gradient in zip(problem.for_caller(gradients), found, strict=True):
+        in_callers_shape[...] = gradient
+    return gradients
+
+
+def _there_and_back(
+    prepare: Callable[[Mapping[str, Layout], Memory], Prepared], inputs: Mapping[str, Array]
+) -> list[Array]:
     index = device.current_index()
     device.cupy().cuda.runtime.setDevice(index)  # a new thread has no context yet
-    inputs = {name: getattr(problem, name) for name in call.INPUTS}
-    copies = {name: upload(array) for name, array in inputs.items() if array is not None}
-    layouts = {name: layout for name, (_, layout) in copies.items()}
-    prepared = PreparedCall(plan, problem, layouts, CupyMemory(index), ("lse", "row_max"))
+    copies = {name: upload(array) for name, array in inputs.items()}
+    prepared = prepare({name: layout for name, (_, layout) in copies.items()}, CupyMemory(index))
     results = prepared({name: bits.data.ptr for name, (bits, _) in copies.items()})
-    out, lse, row_max = (array.get() for array in results)
-    out = out.view(problem.out_dtype)
-    return Result(out if problem.layout == "bhsd" else out.swapaxes(1, 2), lse, row_max)
+    return [array.get().view(dtype) for array, dtype in zip(results, prepared.dtypes, strict=True)]

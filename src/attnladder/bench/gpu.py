@@ -70,6 +70,14 @@ PREFILL = {
     "4096, d=64": Case(4, 32, 32, 4096, 4096, 64),
     "4096, d=64, one head": Case(1, 1, 1, 4096, 4096, 64),
 }
+# These are short because a whole head's gradients are checked in float64.
+BACKWARD = {
+    f"backward, d={dim}{', causal' * causal}": Case(
+        8, 2048 // dim, 2048 // dim, 2048, 2048, dim, causal
+    )
+    for dim in (64, 128)
+    for causal in (False, True)
+}
 DECODE = {"decode": Case(8, 32, 8, 1, 32768, 128), "short decode": Case(1, 32, 8, 1, 2048, 128)}
 
 
@@ -113,6 +121,34 @@ def decode(case: Case, rounds: int) -> dict[str, Any]:
             **_ratios(name, PEERS, seconds),
             **_times(call, seconds[name]),
         }
+    return results | wrong
+
+
+def backward(case: Case, rounds: int) -> dict[str, Any]:
+    """The backward pass alone. By custom, its operations count as those of 2.5 forward passes."""
+    arrays, grad_out = case.arrays(), case.arrays()[0]
+    out, lse = al.attention(*arrays, causal=case.causal, return_lse=True)
+    q, k, v = arrays
+    ours = partial(al.attention_backward, grad_out, q, k, v, out, lse, causal=case.causal)
+    leaves = [array.detach().requires_grad_() for array in arrays]
+    calls: dict[str, Call] = {"cuda-mma": ours}
+    for name, (forward, _) in _peers(leaves, case.causal).items():
+        calls[name] = partial(torch.autograd.grad, forward(), leaves, grad_out, retain_graph=True)
+
+    wrong = {}
+    for name, call in list(calls.items()):
+        gradients, given = ([x[-1:, -1:] for x in each] for each in (call(), [grad_out, *arrays]))
+        try:
+            al.assert_gradients_close(gradients, *given, causal=case.causal)
+        except AssertionError as error:
+            wrong[name] = {"wrong": str(error)}
+            del calls[name]
+    seconds = alternate(calls, rounds)
+    results = {
+        name: {"TFLOP/s": 2.5 * case.flops / statistics.median(own) / 1e12}
+        | _ratios(name, PEERS, seconds)
+        for name, own in seconds.items()
+    }
     return results | wrong
 
 
@@ -214,6 +250,7 @@ def measure(rungs: Iterable[str], *, rounds: int = ROUNDS, sweep: bool = False) 
     cases = {name: prefill(case, able, rounds, sweep=sweep) for name, case in PREFILL.items()}
     if "cuda-mma" in able and not sweep:
         cases |= {name: decode(case, rounds) for name, case in DECODE.items()}
+        cases |= {name: backward(case, rounds) for name, case in BACKWARD.items()}
     versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
     return {"gpu": device.current().name, **versions, "cases": cases}
 

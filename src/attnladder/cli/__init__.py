@@ -16,7 +16,7 @@ from attnladder.cli.opt import opt
 from attnladder.cli.run import run
 from attnladder.cli.rungs import rungs
 from attnladder.emulator import CompileError, KernelFault
-from attnladder.optimized.gpu.rung import DeviceCheckError
+from attnladder.optimized.gpu.first_use import DeviceCheckError
 from attnladder.reference.core.errors import AttnladderError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

@@ -8,6 +8,7 @@ import pytest
 
 import attnladder as al
 from attnladder import on_device
+from attnladder.optimized.gpu import first_use
 from attnladder.optimized.gpu import rung as gpu_rung
 from attnladder.optimized.gpu.emulator.tensor_map import encode_tensor_map
 from attnladder.optimized.gpu.launch import EMULATED_GPU
@@ -95,7 +96,7 @@ def test_the_first_check_is_of_the_kernel_that_will_run(rung, queries):
         problem = Problem(*arrays, **options)
         kernels, of_the_small = (
             {plan.kernel for plan in RUNGS[rung].plans(each, EMULATED_GPU)}
-            for each in (problem, gpu_rung._small_problem(problem))
+            for each in (problem, first_use.small_problem(problem))
         )
         assert kernels == of_the_small
 
@@ -252,3 +253,23 @@ def test_an_axis_of_one_may_have_any_stride(install):
     outs = [al.attention(*each, rung="cuda-wgmma").get() for each in (plain, odd)]
     np.testing.assert_array_equal(*outs)
     assert cupy.launches[-1] == cupy.launches[-2]  # so it took the fast path too
+
+
+def test_gradients_stay_on_the_device(install):
+    cupy = install(FakeCupy(75))
+    q, k, v = (array.swapaxes(1, 2) for array in qkv(4, 9, 70, 24, batch=2, kv_heads=2))
+    options = {"layout": "bshd", "causal": True, "past_len": "end"}
+    extras = {"kv_len": np.array([70, 33]), "bias": k[0, :, 0, 0].copy(), "sinks": v[0, :4, 0, 0]}
+    arrays = q[::-1].copy(), q, k, v, *al.attention(q, k, v, return_lse=True, **options, **extras)
+    resident = [cupy.asarray(array) for array in arrays]
+    resident_extras = {name: cupy.asarray(array) for name, array in extras.items()}
+    options["wrt"] = "sinks", "v", "q", "bias", "k"
+    al.attention_backward(*resident, **options, **resident_extras)
+    assert cupy.downloaded  # the kernels' check of themselves
+
+    cupy.uploaded = cupy.downloaded = 0
+    gradients = al.attention_backward(*resident, **options, **resident_extras)
+    assert (cupy.uploaded, cupy.downloaded) == (0, 0)
+    from_host = al.attention_backward(*arrays, rung="gpu-simt", **options, **extras)
+    for found in [each.get() for each in gradients], from_host:
+        al.assert_gradients_close(found, *arrays[:4], **options, **extras)

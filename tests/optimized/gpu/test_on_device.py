@@ -11,6 +11,7 @@ from attnladder.optimized.gpu.runtime import device
 from attnladder.reference.oracle.contract import FEATURES
 from support.cases import assert_rung_is_right, random_case
 from support.gpu import nvidia
+from support.gpu.gradients import assert_gradients_are_right, fitted_training_case
 
 if reason := device.why_none():
     pytest.skip(reason, allow_module_level=True)
@@ -95,6 +96,25 @@ def test_offsets_beyond_32_bits(rung, torch):
     strides = 2**32 // k.itemsize, 0, 64, 1
     far = torch.empty_strided(k.shape, strides, dtype=k.dtype, device="cuda").copy_(k)
     assert_close(al.attention(q, far, v, rung=rung), q, k, v)
+
+
+@pytest.mark.parametrize("rung", [SIMT, "cuda-mma"])
+def test_small_cases_of_the_backward_pass(rung):
+    for seed in range(6):
+        assert_gradients_are_right(rung, *fitted_training_case(rung, seed))
+
+
+@pytest.mark.parametrize("rung", [SIMT, "cuda-mma"])
+def test_gradients_on_a_full_gpu_are_right_and_repeat_themselves(rung, torch):
+    grad_out, q, k, v = tensors(torch, rung, *[(4, 32, 700, 128)] * 2, *[(4, 16, 900, 128)] * 2)
+    options = {"causal": True, "past_len": "end"}
+    out, lse = al.attention(q, k, v, return_lse=True, rung=rung, **options)
+    first, *others = (
+        al.attention_backward(grad_out, q, k, v, out, lse, rung=rung, **options) for _ in range(10)
+    )
+    assert all(all(map(torch.equal, first, other)) for other in others)
+    last_group = [x[-1:, -x.shape[1] // 16 :] for x in (*first, grad_out, q, k, v)]
+    al.assert_gradients_close(last_group[:3], *last_group[3:], **options)
 
 
 def test_a_side_stream_of_pytorch_is_waited_for(torch):

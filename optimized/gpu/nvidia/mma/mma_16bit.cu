@@ -36,23 +36,17 @@ __device__ inline void key_operands(const char* k_tile, int first_key, int step,
   for (int i = 0; i < 4; i++) b[i] = {widen_pair<K_FORMAT, 0, 1>(bytes.word[i]), widen_pair<K_FORMAT, 2, 3>(bytes.word[i])};
 }
 
-// The 16 keys of a step by 32 dims. B wants keys side by side, which the transposing load sees to.
+// The 16 keys of a step by 32 dims.
 __device__ inline void value_operands(const char* v_tile, int step, int first_dim, Words<2> (&b)[4]) {
+  if (bytes_of(V_FORMAT) == 2) return load_values(v_tile, step, first_dim, b);
   const int lane = threadIdx.x % LANES, own = tile_offset<BLOCK_KV>(lane % 16, lane / 16);
-  const int chunk = first_dim * bytes_of(V_FORMAT) / 16;
+  const Words<4> v = load_matrices_transposed(v_tile + moved<BLOCK_KV>(own, 16 * step, first_dim / 16));
 #pragma unroll
-  for (int load = 0; load < bytes_of(V_FORMAT); load++) {
-    const Words<4> v = load_matrices_transposed(v_tile + moved<BLOCK_KV>(own, 16 * step, chunk + 2 * load));
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      const unsigned early = v.word[2 * i], late = v.word[2 * i + 1];  // keys 0 to 7, and 8 to 15
-      if constexpr (bytes_of(V_FORMAT) == 2) {
-        b[2 * load + i] = {early, late};
-      } else {  // a word holds two keys of two dims, which go to an operand for even and one for odd dims
-        b[2 * i] = {widen_pair<V_FORMAT, 0, 2>(early), widen_pair<V_FORMAT, 0, 2>(late)};
-        b[2 * i + 1] = {widen_pair<V_FORMAT, 1, 3>(early), widen_pair<V_FORMAT, 1, 3>(late)};
-      }
-    }
+  for (int i = 0; i < 4; i += 2) {
+    // A word holds two keys of two dims, which go to an operand for even and one for odd dims.
+    const unsigned early = v.word[i], late = v.word[i + 1];  // keys 0 to 7, and 8 to 15
+    b[i] = {widen_pair<V_FORMAT, 0, 2>(early), widen_pair<V_FORMAT, 0, 2>(late)};
+    b[i + 1] = {widen_pair<V_FORMAT, 1, 3>(early), widen_pair<V_FORMAT, 1, 3>(late)};
   }
 }
 

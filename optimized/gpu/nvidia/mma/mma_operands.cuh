@@ -22,6 +22,17 @@ __device__ inline void load_keys(const char* k_tile, int first_key, int step, Wo
   }
 }
 
+// Four B, of 16 keys by 8 dims each. B wants keys side by side, which the transposing load sees to.
+__device__ inline void load_values(const char* v_tile, int step, int first_dim, Words<2> (&b)[4]) {
+  const int lane = threadIdx.x % LANES, own = tile_offset<BLOCK_KV>(lane % 16, lane / 16);
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    const Words<4> v = load_matrices_transposed(v_tile + moved<BLOCK_KV>(own, 16 * step, first_dim / 8 + i));
+    b[i] = {v.word[0], v.word[1]};
+    b[i + 1] = {v.word[2], v.word[3]};
+  }
+}
+
 __device__ inline void mma_32_columns(const Words<4>& a, const Words<2> (&b)[4], float* acc) {
 #pragma unroll
   for (int i = 0; i < 4; i++) mma<OPERAND_FORMAT>(a, b[i], acc + 4 * i);

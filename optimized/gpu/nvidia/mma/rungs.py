@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from attnladder.optimized.gpu import backward
 from attnladder.optimized.gpu.decode import DECODE_QUERIES, packed_and_split
 from attnladder.optimized.gpu.launch import Gpu, Kernel, Plan, Tiling, row_blocks
 from attnladder.optimized.gpu.nvidia import builds
 from attnladder.optimized.gpu.nvidia.builds import Build
 from attnladder.optimized.gpu.rung import GpuRung
+from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import BF16, E4M3FN, F16, FP8
 from attnladder.reference.core.rung import USUAL_OPTIONS
 from attnladder.reference.problem import Problem
@@ -76,6 +78,31 @@ def _kernel(build: Build, tiles: Tiles) -> Kernel:
     return Kernel(source, 32 * tiles.warps, shared_bytes=shared_bytes)
 
 
+def _passes(problem: BackwardProblem) -> list[backward.Pass]:
+    build, wanted = Build.of(problem), backward.wanted_of_qkv(problem)
+    # One pass gives both dK and dV, and so finds P once, if the two fit in the registers together.
+    if {"k", "v"} <= set(wanted) and problem.k.shape[1] == problem.v.shape[1] and build.dim <= 128:
+        wanted[-2:] = ["kv"]
+    return [_pass(build, gives) for gives in wanted]
+
+
+@cache
+def _pass(build: Build, gives: str) -> backward.Pass:
+    """Here `block_q` counts the rows that a block owns, and `block_kv` the visitors in a tile."""
+    tiles = SHORT
+    if build.dim > 128:
+        tiles = replace(WIDE, warps=2)
+    elif build.has_extras or (gives == "kv" and build.dim == 128):
+        tiles = replace(SHORT, block_kv=32)
+    visitors = 2 * build.tile_bytes(tiles.block_kv, build.operand)
+    visitors += tiles.block_kv * backward.ROW_BYTES
+    shared_bytes = 2 * build.tile_bytes(tiles.block_q, build.operand) + tiles.stages * visitors
+    settings = vars(tiles) | {"shared_bytes": shared_bytes, "gradients": backward.code_of(gives)}
+    source = build.text("nvidia/mma/mma_backward.cu", settings)
+    kernel = Kernel(source, 32 * tiles.warps, "backward", shared_bytes=shared_bytes)
+    return backward.Pass(gives, kernel, tiles.block_q)
+
+
 def _needs(least: int, gpu: Gpu) -> str | None:
     return None if gpu.capability >= least else f"an NVIDIA sm_{least} or later"
 
@@ -90,6 +117,8 @@ RUNGS = (
         precision=builds.precision,
         needs=partial(_needs, 80),
         plans=_plans,
+        passes=_passes,
+        backward_limits=backward.needs_one_format,
     ),
     GpuRung(
         name="cuda-mma-fp8",
