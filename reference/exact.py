@@ -4,7 +4,8 @@
 
 It adds batches, heads and every option to naive.py, and it is the answer against which all else is
 judged. Start at `_attend`, which is the formula. It is given a block of queries at a time, which
-bounds the memory and changes nothing in the arithmetic.
+bounds the memory and changes nothing in the arithmetic. Most options act in `logits`, a short
+function in core/scores.py, whose result is called `masked` here.
 """
 
 from collections.abc import Iterator

@@ -4,7 +4,8 @@ It adds tiles and the online softmax to `exact`. The loop in `_attend` is that o
 which is the one to read first. This one has three more things:
 - the options, and rows that see no key;
 - it skips the tiles that `causal`, `window` or `kv_len` hide;
-- it can round wherever a kernel would. Each `round_to` is such a place; by default none rounds.
+- it can round wherever a kernel would. Each `round_to` is such a place. With no `precision`, none
+  of them changes anything; `Precision()` rounds P to Q's format, as a tensor core must.
 """
 
 import numpy as np
@@ -54,7 +55,7 @@ def _attend(
     band = problem.bands[batch]
     q = problem.q[batch, head, band.q_rows(rows)].astype(working)
     scale = problem.score_scale(batch, head)
-    if precision.query is not None:  # the kernel scales Q once, and not every score
+    if precision.query is not None:  # the format in which a kernel keeps Q * scale, if it does
         q, scale = round_to(q * scale, precision.query), 1.0
 
     # A sink is a key that comes first and has no value. It is the max so far, so its term is 1.
@@ -69,12 +70,12 @@ def _attend(
             scores = (q @ k.T) * scale
         else:
             scores = q @ round_to(k * scale, precision.key).T
-        scores = round_to(logits(problem, scores, batch, head, rows, keys), precision.logits)
+        masked = round_to(logits(problem, scores, batch, head, rows, keys), precision.logits)
 
-        new_max = np.maximum(row_max, scores.max(axis=1, keepdims=True))
+        new_max = np.maximum(row_max, masked.max(axis=1, keepdims=True))
         shift = finite_or_zero(new_max)
         correction = np.exp(row_max - shift)
-        probs = round_to(np.exp(scores - shift), precision.softmax)
+        probs = round_to(np.exp(masked - shift), precision.softmax)
         row_sum = round_to(
             row_sum * correction + probs.sum(1, keepdims=True), precision.accumulator
         )

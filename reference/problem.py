@@ -2,6 +2,9 @@
 
 Shapes are written with B batches, H query heads, M queries, N keys, and the head sizes D (of Q and
 K) and Dv (of V).
+
+`causal`, `window` and `kv_len` become one `Band` for each batch, which says that query `i` sees key
+`j` when `j < kv_len` and `lowest <= j - i <= highest`. core/band.py has a picture.
 """
 
 import math
@@ -14,7 +17,7 @@ from attnladder.reference.core.band import Band
 from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import F16, F32, F64, Array, DType
 from attnladder.reference.core.memory import require_memory
-from attnladder.reference.core.options import OPTIONS, Options, Sizes
+from attnladder.reference.core.options import OPTIONS, POSITIONAL_OPTIONS, Options, Sizes
 
 __all__ = ["Band", "Problem", "Result"]
 
@@ -47,7 +50,8 @@ class Problem(Options):
             self.scale = 1 / math.sqrt(self.dim or 1)
         if self.page_table is not None:
             arguments.pages_in_pool(self.page_table, self.kv_len, self.k)
-        self.ends_at_last_key = not isinstance(self.past_len, tuple | None)
+        # A GPU needs to know this, where it alone can read the lengths.
+        self.ends_at_last_key = isinstance(self.past_len, str)
         self.past_len = self._positions(self.past_len)
         self.bands = self._bands()
 
@@ -88,7 +92,7 @@ class Problem(Options):
         out_bytes = self.out_dtype.itemsize
         sizes = self.q.itemsize, self.k.itemsize, self.v.itemsize, out_bytes
         self.needs_float64 = F64.itemsize in sizes
-        # The 16 bytes are each row's lse and max. A batch costs its band even when it is empty.
+        # The 16 bytes are each row's lse and max. `or 1` counts the Band of a batch with no rows.
         row_bytes = self.v_dim * out_bytes + 16
         require_memory("the output", (self.batch, self.heads or 1, self.queries or 1), row_bytes)
 
@@ -100,9 +104,10 @@ class Problem(Options):
             if self.kv_len is None:
                 return (self.keys - self.queries,) * self.batch
             return tuple(count - self.queries for count in self.kv_len)
-        if (self.causal or self.window) and (self.queries != self.keys or self.kv_len is not None):
+        is_ambiguous = self.queries != self.keys or self.kv_len is not None
+        if is_ambiguous and (needing := self.options_in_use & POSITIONAL_OPTIONS):
             raise ArgumentError(
-                f"{'causal' if self.causal else 'window'} needs past_len here, because libraries "
+                f"{min(needing)} needs past_len here, because libraries "
                 f"disagree on where {self.queries} queries stand among "
                 f"{self.keys if self.kv_len is None else 'kv_len'} keys: pass past_len=0 to start "
                 'at the first key (PyTorch), or past_len="end" to end at the last (FlashAttention)'

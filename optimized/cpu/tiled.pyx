@@ -1,8 +1,12 @@
 """Rung `cython-tiled`: tiles of K and V that stay in cache.
 
-It adds reuse to `cython-scalar`. A tile of keys is converted to f32 once, and then serves a whole
-block of queries. The max and the correction are paid once a tile and not once a key. K's tile is
-stored transposed, so that both products run along contiguous rows, which a compiler can vectorise.
+It is the loop of online.py, compiled. The rung below, `cython-scalar`, converts every key to f32
+again for each query. Here a tile of keys is converted once, and then serves a whole block of
+queries. The max and the correction are paid once a tile and not once a key. K's tile is stored
+transposed, so that both products run along contiguous rows, which a compiler can vectorise.
+
+Cython is Python with C's types. `cdef` declares a C variable or function, `float[:, ::1]` is a
+matrix with contiguous rows, and `nogil` code touches no Python object.
 
 Start at `attend`, which is the loop over tiles, and `fold_tile`, which is one step of it.
 """
@@ -111,7 +115,7 @@ cdef void fold_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
     cdef float* tile_acc = &scratch.row[0]
     multiply(probs, &scratch.v[skipped, 0], count, call.v_dim, call.v_dim, tile_acc)
 
-    # The tile was summed from zero, so the long sums round once a tile and need no compensation.
+    # The tile was summed from zero, so the long sums round only once a tile, and stay accurate.
     cdef float correction = expf(scratch.row_max[i] - shift)
     scratch.row_max[i] = new_max
     scratch.row_sum[i] = scratch.row_sum[i] * correction + tile_sum

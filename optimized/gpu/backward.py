@@ -74,7 +74,7 @@ def launches(
 ) -> list[Launch]:
     """The kernels, in order. They keep each query's `Row` at the address called "rows".
 
-    `struct` is the `Call`, and `layouts` has the inputs. Each gradient goes to "grad_" and its name.
+    `struct` is the `Call`, and `layouts` has the inputs. A gradient goes to "grad_" and its name.
     """
     gradients = {f"grad_{name}": gradient_layout(problem, name) for name in problem.wrt}
     tensors = {name: layouts[name] for name in _TENSORS if name in layouts} | gradients

@@ -45,7 +45,7 @@ class Option:
     """If it is an array, what each axis counts, so that `check` can cut a failing call down: b
     batches, m queries, n keys, p a page table's columns, and h, K and V the heads of Q, K and V."""
     needs_position: bool = False
-    """Its meaning depends on where the queries stand, so a probe passes `past_len` with it."""
+    """Its meaning depends on where the queries stand, so a call or a probe must say `past_len`."""
     for_every_rung: bool = False
     """No rung has to declare it, because it does not change the formula."""
 
@@ -193,6 +193,7 @@ class Keywords(TypedDict, total=False):
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
+POSITIONAL_OPTIONS = frozenset(name for name, option in OPTIONS.items() if option.needs_position)
 
 # For each feature that shows in a call's keywords, those keywords: "paged" is ("page_table",).
 OPTION_FEATURES: dict[str, tuple[str, ...]] = {

@@ -1,13 +1,19 @@
 // Rung `gpu-simt`: FlashAttention with blocks, shared memory and shuffles, for CUDA and for HIP.
 //
-// What it adds to `cpu`: a block's threads share each tile. They bring K and V into shared memory
-// together, and barriers keep readers and writers apart. Teams of 16 lanes own 4 query rows each,
-// and find a row's max and sum by shuffles. A team fits in a wave of 32 and in one of 64.
-// simt_tiles.cuh has the sizes, the staging and the two products.
+// It is the loop of tiled.pyx, with each tile shared among the 128 threads of a block. Every thread runs
+// `attention`, which `__global__` marks as a kernel. threadIdx.x is a thread's number in its block,
+// blockIdx.x picks a head and 32 queries, and blockIdx.y picks 128 columns of V.
+//
+// The threads bring K and V into `__shared__` memory together. At a barrier, `__syncthreads`, each waits
+// for all the others, which keeps readers and writers apart. A team of 16 threads, its lanes, owns 4
+// query rows, and finds a row's max and sum by shuffles. A team fits in a wave of 32 and in one of 64.
+//
+// Start at the loop over `first_key`. simt_tiles.cuh has the sizes and the two products, and call.cuh has
+// `Call`, which is the `Problem`, and `Work`, which is this block's share of it.
 #include "simt_tiles.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention(const Call given) {
-  __shared__ Call call;
+  __shared__ Call call;  // a copy, which spares registers
   copy_to_shared(call, given);
   __syncthreads();
 

@@ -107,7 +107,7 @@ def test_a_pass_that_forgets_to_wait_for_its_tile_is_caught():
     grad_out, q, k, v = operands(1, 70, 200, 64)
     problem = BackwardProblem(grad_out, q, k, v, *al.attention(q, k, v, return_lse=True), wrt=["q"])
     (sound,) = GPU_RUNGS[MMA].passes(problem)
-    barrier = "__syncthreads();  // this tile is whole"
+    barrier = "__syncthreads();  // this tile has arrived"
     broken = replace(sound.kernel, source=sound.kernel.source.replace(barrier, "//"))
     with pytest.raises(KernelFault, match="missing barrier"):
         emulate_backward(problem, [sound._replace(kernel=broken)])

@@ -1,13 +1,20 @@
-// The kernel that `cuda-mma` and `cuda-mma-fp8` share.
+// The kernel that `cuda-mma` and `cuda-mma-fp8` share. It adds tensor cores to simt.cu.
 //
-// Each warp owns some rows, whose P and output stay in its registers. K and V go round a ring of
-// STAGES tiles in shared memory, which cp.async fills while earlier tiles are being multiplied.
-// With IS_DECODE, heads are packed and keys are split: see `find_decode_work`.
+// One instruction, mma.sync, multiplies two small matrices whose elements are spread over the registers
+// of a warp's 32 lanes. Each warp owns some rows of Q, and their scores, P and output never leave its
+// registers. K and V go round a ring of STAGES tiles in shared memory, which cp.async fills while earlier
+// tiles are being multiplied. Start at the loop over `first_key`, which has the same three steps as simt.cu.
+//
+// The sizes are in settings.cuh and softmax.cuh. A warp has WARP_TILES tiles of 16 rows. Of each of those,
+// a lane holds LANE_SCORES scores and LANE_OUTPUTS outputs. An instruction sums only 16 terms, or 32 in
+// FP8, so Q @ K.T takes QK_STEPS steps and P @ V takes PV_STEPS. Words<n> is n registers of 32 bits.
+// With IS_DECODE, heads are packed and keys are split: see `find_decode_work` in call.cuh.
 #pragma once
 #include "../results.cuh"
 #include "mma_operands.cuh"
 
-// Each rung's file defines these three.
+// These three depend on the format, so mma_16bit.cu and mma_fp8.cu define them. The first two load
+// operands of Q @ K.T from shared memory. The third is acc = acc * correction + P @ V.
 __device__ inline Words<4> query_operand(const char* q_tile, int first_row, int step);
 __device__ inline void key_operands(const char* k_tile, int first_key, int step, Words<2> (&b)[4]);
 __device__ inline void add_values(const char* v_tile, const Words<4> (&probs)[WARP_TILES][PV_STEPS],
@@ -68,9 +75,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attention(cons
   unsigned tile = 0;
   for (int first_key = work.start; first_key < work.stop; first_key += BLOCK_KV, tile++) {
     wait_copies<STAGES - 2>();
-    __syncthreads();  // this tile is whole, and every warp is done with the last, whose place is next
+    __syncthreads();  // this tile has arrived, and no warp still reads the previous one, which is refilled next
     fetch(tile + STAGES - 1);
 
+    // scores = Q @ K.T, 32 keys at a time. A lane holds 4 scores of every 8 keys, hence `key / 2`.
     float scores[WARP_TILES][LANE_SCORES] = {};
 #pragma unroll
     for (int step = 0; step < QK_STEPS; step++) {
@@ -84,12 +92,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attention(cons
       }
     }
 
+    // The online softmax, and P rounded to the instruction's format.
     Words<4> probs[WARP_TILES][PV_STEPS];
 #pragma unroll
     for (int m = 0; m < WARP_TILES; m++) {
       softmax[m].step(call, work, first_key, scores[m]);
       probs_operands(scores[m], probs[m]);
     }
+
+    // acc = acc * correction + P @ V
     add_values(shared.v[tile % STAGES], probs, softmax, acc);
   }
 

@@ -105,7 +105,7 @@ backward(const __grid_constant__ Call call, const __grid_constant__ Backward bac
     unsigned tile = 0;
     for (int first = share.start; first < share.stop; first += BLOCK_KV, tile++) {
       wait_copies<STAGES - 2>();
-      __syncthreads();  // this tile is whole, and every warp is done with the last, whose place is next
+      __syncthreads();  // this tile has arrived, and no warp still reads the previous one, which is refilled next
       fetch(tile + STAGES - 1);
       const auto& visitors = shared.visitors[tile % STAGES];
 
