@@ -47,6 +47,7 @@ cdef class Call:
                      Py_ssize_t key) noexcept nogil
 
 
+cdef int describe(Tensor* tensor, array) except -1
 cdef void load_row(const Tensor* tensor, const char* source, Py_ssize_t count,
                    float* row) noexcept nogil
 

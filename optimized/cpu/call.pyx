@@ -72,12 +72,12 @@ cdef inline char* cached_row(Call call, const Tensor* cache, Py_ssize_t batch, P
 
 
 cdef class Call:
-    """One problem, and room for its result with `out` in `out_dtype`."""
+    """One problem, and room for its result with `out` in `out_dtype`, unless that is None."""
 
     def __init__(self, problem, out_dtype=formats.F32):
         if problem.needs_float64:
             raise ArgumentTypeError("the compiled rungs work in f32; use the rung 'online' for f64")
-        self.problem, self.result = problem, problem.empty_result(out_dtype)
+        self.problem = problem
         self.batch, self.heads, self.queries = problem.batch, problem.heads, problem.queries
         self.dim, self.v_dim = problem.dim, problem.v_dim
         self.scale = problem.scale
@@ -100,10 +100,11 @@ cdef class Call:
         describe(&self.k_descale, problem.k_descale)
         describe(&self.v_descale, problem.v_descale)
         describe(&self.page_table, problem.page_table)
-        out, lse, row_max = self.result
-        describe(&self.out, out)
-        describe(&self.lse, lse)
-        describe(&self.row_max, row_max)
+        if out_dtype is not None:
+            out, lse, row_max = self.result = problem.empty_result(out_dtype)
+            describe(&self.out, out)
+            describe(&self.lse, lse)
+            describe(&self.row_max, row_max)
 
     cdef object finished(self):
         """The result, with `out` rounded to the problem's dtype if it is not yet."""

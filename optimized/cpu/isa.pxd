@@ -13,10 +13,19 @@ cdef extern from "kernels/kernels.h" nogil:
         float scale[MAX_WIDTH]
         float row_max[MAX_WIDTH]
         float row_sum[MAX_WIDTH]
+        float correction[MAX_WIDTH]
         int32_t diagonal[MAX_WIDTH]
         float* q
         float* acc
         int rows, width
+
+    struct BackwardPanel:
+        Panel q, grad_out
+        float shift[MAX_WIDTH]
+        float log_sum[MAX_WIDTH]
+        float delta[MAX_WIDTH]
+        float* q_rows
+        float* grad_out_rows
 
     struct Tile:
         const char** rows
@@ -32,10 +41,21 @@ cdef extern from "kernels/kernels.h" nogil:
         void (*accumulate)(Panel*, const Tile* v, float* probs, float* spare) nogil
         const float* (*unpack)(const Panel*, Py_ssize_t v_dim, float* spare) nogil
 
+    struct BackwardSteps:
+        void (*delta)(const Panel* grad_out, const float* out, Py_ssize_t v_dim, float*) nogil
+        void (*softmax)(const BackwardPanel*, int keys, float* logits, float* grad_probs) nogil
+        void (*cap)(const Panel*, float softcap, int keys, const float* capped, float* grad) nogil
+        void (*by_rows)(const Panel*, const float* matrix, int keys, float* rows) nogil
+        void (*add_to_keys)(const Panel*, const float* weights, int keys, const float* rows,
+                            Py_ssize_t dim, float* sums) nogil
+        void (*flush)(float* share, int count, Py_ssize_t dim, float factor, char* rows,
+                      Py_ssize_t step) nogil
+
     struct Kernels:
         const char* name
         int lanes, prefill_width
         Products prefill, decode
+        BackwardSteps backward
         void (*widen)(const Tile*, float* rows) nogil
         void (*store_row)(const float* row, Py_ssize_t dim, float factor, Format, char* out) nogil
         bint (*load_bias)(const Tile* bias, const Tile* mask, int rows, int keys, float*) nogil

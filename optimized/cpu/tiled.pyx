@@ -19,7 +19,7 @@ from attnladder.optimized.cpu.call cimport Call, Span, keys_for, load_row, overl
 import numpy as np
 
 from attnladder.reference.core.memory import require_memory
-from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
+from attnladder.reference.core.rung import USUAL_OPTIONS, Backward, Rung
 
 cdef enum:
     BLOCK_Q = 64
@@ -123,8 +123,8 @@ cdef void fold_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
         scratch.acc[i, d] = scratch.acc[i, d] * correction + tile_acc[d]
 
 
-cdef inline void multiply(const float* vector, const float* matrix, Py_ssize_t rows,
-                          Py_ssize_t columns, Py_ssize_t stride, float* product) noexcept nogil:
+cdef void multiply(const float* vector, const float* matrix, Py_ssize_t rows, Py_ssize_t columns,
+                   Py_ssize_t stride, float* product) noexcept nogil:
     """product = vector @ matrix, as a sum of the matrix's rows. Both products have this form."""
     cdef Py_ssize_t row, column
     for column in range(columns):
@@ -146,6 +146,13 @@ cdef void store_row(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
     (<float*>query_row(call, &call.row_max, batch, head, query))[0] = row_max
 
 
+def _backward(problem):
+    # Imported here, so that inference loads none of it.
+    from attnladder.optimized.cpu.backward.tiled import cython_tiled_backward
+
+    return cython_tiled_backward(problem)
+
+
 RUNG = Rung(
     name="cython-tiled",
     adds="KV tiles that stay in cache",
@@ -153,4 +160,5 @@ RUNG = Rung(
     run=cython_tiled,
     options=USUAL_OPTIONS,
     where=lambda: "CPU",
+    backward=Backward(run=_backward),
 )

@@ -9,7 +9,7 @@ from attnladder.rungs import RUNGS
 from support.cases import normal, qkv
 from support.training import assert_matches_exact, both_passes, training_case
 
-HOST_RUNGS = ["exact", "online"]
+HOST_RUNGS = ["exact", "online", "cython-tiled", "cpu"]
 every_rung = pytest.mark.parametrize("rung", HOST_RUNGS)
 
 

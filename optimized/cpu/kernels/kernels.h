@@ -29,6 +29,16 @@ struct Panel {
   int rows, width;
 };
 
+// The same rows in the backward pass, where a panel is always a prefill one.
+struct BackwardPanel {
+  Panel q;         // its `acc` is the gradient of Q, so (D, width), and its `correction` is 1
+  Panel grad_out;  // its `q` is (Dv, width), and its `scale` is 1
+  float shift[MAX_WIDTH], log_sum[MAX_WIDTH];  // probs = exp((logits - shift) - log_sum)
+  float delta[MAX_WIDTH];                      // sum(grad_out * out) - grad_lse
+  float* q_rows;                               // (width, D padded to whole vectors)
+  float* grad_out_rows;                        // the same, with Dv
+};
+
 // Some rows of a tensor, wherever they lie. A list of addresses serves any layout, paged ones too.
 struct Tile {
   const char** rows;
@@ -41,17 +51,29 @@ struct Tile {
 
 // What depends on how a panel lies along the lanes. Plain rows are padded to whole vectors.
 struct Products {
-  void (*pack)(Panel*, const Tile* q, float* spare);
+  void (*pack)(Panel*, const Tile* q, float* spare);  // prefill leaves the plain rows in `spare`
   void (*scores)(const Panel*, const Tile* k, float* scores);
   void (*add_bias)(const Panel*, const float* bias, int keys, float* scores);
   void (*accumulate)(Panel*, const Tile* v, float* probs, float* spare);
   const float* (*unpack)(const Panel*, ptrdiff_t v_dim, float* spare);
 };
 
+// backward.hpp says what each of these does.
+struct BackwardSteps {
+  void (*delta)(const Panel* grad_out, const float* out, ptrdiff_t v_dim, float* delta);
+  void (*softmax)(const BackwardPanel*, int keys, float* logits, float* grad_probs);
+  void (*cap)(const Panel*, float softcap, int keys, const float* capped, float* grad_logits);
+  void (*by_rows)(const Panel*, const float* matrix, int keys, float* rows);
+  void (*add_to_keys)(const Panel*, const float* weights, int keys, const float* rows,
+                      ptrdiff_t dim, float* sums);
+  void (*flush)(float* share, int count, ptrdiff_t dim, float factor, char* rows, ptrdiff_t step);
+};
+
 struct Kernels {
   const char* name;
   int lanes, prefill_width;
   Products prefill, decode;
+  BackwardSteps backward;
 
   void (*widen)(const Tile*, float* rows);
   void (*store_row)(const float* row, ptrdiff_t dim, float factor, Format, char* out);

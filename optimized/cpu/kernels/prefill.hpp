@@ -24,17 +24,20 @@ struct Matrix {
   ptrdiff_t rows, columns, row_step, column_step;
 };
 
-// The microkernel: ROWS rows of a @ b, summed in registers, one outer product at a time. For each
-// byte of `a` that it reads, it brings one from `ahead` into the L2 cache.
-template <int ROWS, int VECTORS, class Finish>
-INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, const char* ahead,
+// The microkernel: ROWS rows of a @ b, summed in registers, one outer product at a time. The rows of
+// `b` and of the product are `b_step` apart. For each byte of `a` that it reads, it brings one from
+// `ahead` into the L2 cache, unless that is nullptr.
+template <int ROWS, int VECTORS, class Ahead, class Finish>
+INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, ptrdiff_t b_step, Ahead ahead,
                           Finish finish) {
   Floats sums[ROWS][VECTORS];
   UNROLL for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Floats{};
   const float* column = a.data + first * a.row_step;
   _Pragma("GCC unroll 2") for (ptrdiff_t left = a.columns; left > 0; left--) {
-    __builtin_prefetch(ahead, 0, 2);
-    ahead += ROWS * sizeof(float);
+    if constexpr (!std::is_null_pointer_v<Ahead>) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += ROWS * sizeof(float);
+    }
     Floats b_row[VECTORS];
     UNROLL for (int c = 0; c < VECTORS; c++) b_row[c] = load(b + c * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -42,11 +45,11 @@ INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, const char*
       UNROLL for (int c = 0; c < VECTORS; c++) sums[r][c] += element * b_row[c];
     }
     column += a.column_step;
-    b += VECTORS * LANES;
+    b += b_step;
   }
   UNROLL for (int c = 0; c < VECTORS; c++) {
     UNROLL for (int r = 0; r < ROWS; r++) {
-      finish((first + r) * VECTORS * LANES + c * LANES, c * LANES, sums[r][c]);
+      finish((first + r) * b_step + c * LANES, c * LANES, sums[r][c]);
     }
   }
 }
@@ -60,7 +63,7 @@ INLINE void multiply(const Tile* tile, Matrix a, const float* b, int width, Fini
     constexpr int VECTORS = vectors.value;
     in_chunks<VECTORS == 1 ? 8 : TILE_ROWS>(0, a.rows, [=](ptrdiff_t first, auto rows) {
       const char* ahead = tile->ahead[int(first * keys_per_row) % tile->count];
-      multiply_rows<rows.value, VECTORS>(a, first, b, ahead, finish);
+      multiply_rows<rows.value, VECTORS>(a, first, b, VECTORS * LANES, ahead, finish);
     });
   });
 }

@@ -1,4 +1,5 @@
 // One instruction set's table. CMake compiles this file once for each, and names it by ISA.
+#include "backward.hpp"
 #include "ceilings.hpp"
 #include "decode.hpp"
 #include "prefill.hpp"
@@ -9,6 +10,8 @@ extern const Kernels ISA_TABLE = {
     prefill::WIDTH,
     {prefill::pack, prefill::scores, prefill::add_bias, prefill::accumulate, prefill::unpack},
     {decode::pack, decode::scores, decode::add_bias, decode::accumulate, decode::unpack},
+    {backward::delta, backward::softmax, backward::cap, backward::by_rows, backward::add_to_keys,
+     backward::flush},
     widen,
     store_row,
     load_bias,

@@ -19,8 +19,15 @@ cdef class Plan(Call):
     cdef int width, block_panels  # the most rows in a panel, and the most panels in a task
     cdef Py_ssize_t group, groups  # query heads in a group, and groups in a batch
     cdef Py_ssize_t rows, panels  # in a group
+    cdef Py_ssize_t padded_dim, padded_v_dim  # whole vectors
     cdef Py_ssize_t splits
     cdef Py_ssize_t longest  # the most keys that any batch uses
     cdef atomic[Py_ssize_t] unclaimed  # counts panels: (batch, groups, splits, panels)
 
+    cdef int form_panels(self, isa, block_kv, bint may_decode) except -1
+    cdef int count_threads(self, requested, double forward_passes) except -1
     cdef bint next_task(self, Task* task) noexcept nogil
+
+
+cdef inline Py_ssize_t ceil_div(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
+    return (count + size - 1) // size

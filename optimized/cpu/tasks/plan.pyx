@@ -36,37 +36,46 @@ cdef class Plan(Call):
     def __init__(self, problem, isa, block_kv):
         dtype = problem.out_dtype
         Call.__init__(self, problem, dtype if dtype in STORED_DIRECTLY else formats.F32)
+        self.form_panels(isa, block_kv, may_decode=True)
+        self.block_panels = min(self.panels, max(1, BLOCK_FLOATS // row_floats(self) // self.width))
+        self.count_threads(problem.threads, 1)
+        cdef Py_ssize_t tasks = self.batch * self.groups * (1 if self.decodes else self.panels)
+        self.splits = count_splits(tasks, self.threads, self.longest)
+        self.unclaimed.store(self.batch * self.groups * self.splits * self.panels)
+
+    cdef int form_panels(self, isa, block_kv, bint may_decode) except -1:
+        """Choose the microkernels, and cut each group's rows into panels for them."""
         self.kernels = kernels_for(isa)
         if block_kv is not None and not 1 <= block_kv <= MAX_BLOCK_KV:
             raise ArgumentError(f"block_kv is {block_kv}; it must be from 1 to {MAX_BLOCK_KV}")
+        self.padded_dim = ceil_div(self.dim, self.kernels.lanes) * self.kernels.lanes
+        self.padded_v_dim = ceil_div(self.v_dim, self.kernels.lanes) * self.kernels.lanes
 
         self.group = gcd(self.heads_per_k, self.heads_per_v) or 1
         self.groups = self.heads // self.group
         self.rows = self.queries * self.group
         # Few rows cannot fill a vector's lanes, so the decode kernels lay the head size along them.
-        self.decodes = self.rows <= (16 if self.dim >= LONG_DOT_PRODUCT else 12)
+        self.decodes = may_decode and self.rows <= (16 if self.dim >= LONG_DOT_PRODUCT else 12)
         self.block_kv = block_kv or (DECODE_BLOCK_KV if self.decodes else PREFILL_BLOCK_KV)
         self.products = &self.kernels.decode if self.decodes else &self.kernels.prefill
         self.width = DECODE_WIDTH if self.decodes else self.kernels.prefill_width
         self.panels = ceil_div(self.rows, self.width)
-        cdef Py_ssize_t row_floats = max(self.dim, 64) + max(self.v_dim, 64)
-        self.block_panels = min(self.panels, max(1, BLOCK_FLOATS // row_floats // self.width))
+        return 0
 
-        # Estimate the multiply-adds, and take no more threads than they can keep busy.
+    cdef int count_threads(self, requested, double forward_passes) except -1:
+        """Estimate the multiply-adds, and take no more threads than they can keep busy."""
         cdef Span keys
         cdef double all_keys = 0
         for band in self.bands:
             keys = keys_for(band, 0, band.q_len - 1)
             all_keys += keys.stop - keys.start + 16  # loading and storing a row costs 16 keys or so
             self.longest = max(self.longest, keys.stop - keys.start)
-        cdef double work = all_keys * self.groups * self.panels * self.width * row_floats
+        cdef double work = forward_passes * all_keys * self.groups * self.panels * self.width
+        work *= row_floats(self)
         self.threads = 1
         if work >= 2 * WORK_PER_THREAD:
-            self.threads = <int>min(thread_limit(problem.threads), work / WORK_PER_THREAD)
-
-        cdef Py_ssize_t tasks = self.batch * self.groups * (1 if self.decodes else self.panels)
-        self.splits = count_splits(tasks, self.threads, self.longest)
-        self.unclaimed.store(self.batch * self.groups * self.splits * self.panels)
+            self.threads = <int>min(thread_limit(requested), work / WORK_PER_THREAD)
+        return 0
 
     cdef bint next_task(self, Task* task) noexcept nogil:
         """Claim a task, unless none is left.
@@ -116,8 +125,9 @@ cdef Py_ssize_t count_splits(Py_ssize_t tasks, int threads, Py_ssize_t keys) noe
     return max(1, min(even, keys // SHORT_SPLIT), plenty // even * even)
 
 
-cdef inline Py_ssize_t ceil_div(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
-    return (count + size - 1) // size
+cdef inline Py_ssize_t row_floats(Plan plan) noexcept:
+    """A row of Q and one of the output. Below 64 each, other costs outweigh their size."""
+    return max(plan.dim, 64) + max(plan.v_dim, 64)
 
 
 cdef Py_ssize_t gcd(Py_ssize_t a, Py_ssize_t b) noexcept:

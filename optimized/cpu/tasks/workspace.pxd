@@ -1,6 +1,9 @@
 from attnladder.optimized.cpu.isa cimport Panel
 from attnladder.optimized.cpu.tasks.plan cimport Plan
 
+cdef enum:
+    LINE = 64  # bytes in a cache line, and in the widest vector
+
 
 cdef struct Scratch:  # one thread's
     Panel* panels
@@ -14,7 +17,6 @@ cdef struct Scratch:  # one thread's
 
 
 cdef class Job(Plan):
-    cdef Py_ssize_t padded_dim, padded_v_dim  # whole vectors
     cdef void* memory
     cdef size_t scratch_bytes
     cdef float* partials
@@ -26,3 +28,9 @@ cdef class Job(Plan):
 
 cdef inline Py_ssize_t round_up(Py_ssize_t count, Py_ssize_t multiple) noexcept nogil:
     return (count + multiple - 1) // multiple * multiple
+
+
+cdef inline float* carve(size_t* cursor, Py_ssize_t floats) noexcept nogil:
+    cdef float* array = <float*>cursor[0]
+    cursor[0] += round_up(floats * sizeof(float), LINE)
+    return array

@@ -5,7 +5,6 @@ from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from attnladder.reference.core.memory import require_memory
 
 cdef enum:
-    LINE = 64  # bytes in a cache line, and in the widest vector
     USUAL_DIMS = 4096  # up to here, the tiles are too small to be worth checking
 
 
@@ -20,8 +19,6 @@ cdef class Job(Plan):
             rows = (self.block_panels + 1) * self.width + self.block_kv
             shape = self.threads, rows, problem.dim + problem.v_dim
             require_memory("the scratch of the rung 'cpu'", shape, sizeof(float))
-        self.padded_dim = round_up(self.dim, self.kernels.lanes)
-        self.padded_v_dim = round_up(self.v_dim, self.kernels.lanes)
 
         cdef Scratch unused
         self.scratch_bytes = lay_out(self, &unused, 0)
@@ -66,9 +63,3 @@ cdef size_t lay_out(Job job, Scratch* scratch, size_t cursor) noexcept nogil:
     scratch.v = carve(&cursor, keys * job.padded_v_dim)
     scratch.spare = carve(&cursor, job.width * max(job.padded_dim, job.padded_v_dim))
     return cursor
-
-
-cdef inline float* carve(size_t* cursor, Py_ssize_t floats) noexcept nogil:
-    cdef float* array = <float*>cursor[0]
-    cursor[0] += round_up(floats * sizeof(float), LINE)
-    return array

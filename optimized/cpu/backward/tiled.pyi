@@ -1,0 +1,3 @@
+from attnladder.reference.core.backward_problem import BackwardProblem, Gradients
+
+def cython_tiled_backward(problem: BackwardProblem) -> Gradients: ...
