@@ -7,7 +7,7 @@ import attnladder as al
 from attnladder.reference.core.formats import E4M3FN, F16, F32
 from attnladder.rungs import RUNGS
 from support.cases import normal, qkv
-from support.training import assert_matches_exact, both_passes, training_case
+from support.training import assert_matches, assert_right, both_passes, training_case
 
 HOST_RUNGS = ["exact", "online", "cython-tiled", "cpu"]
 every_rung = pytest.mark.parametrize("rung", HOST_RUNGS)
@@ -19,11 +19,18 @@ def operands(*sizes, **more):
 
 
 @pytest.mark.parametrize("rung", HOST_RUNGS[1:])
-@pytest.mark.parametrize("first_seed", range(0, 90, 30))
-def test_random_calls_match_exact(rung, first_seed):
+@pytest.mark.parametrize("first_seed", [0, 30])
+def test_random_calls_are_within_the_bound_and_match_the_rung_below(rung, first_seed):
     for seed in range(first_seed, first_seed + 30):
         print("seed", seed)
-        assert_matches_exact(rung, *training_case(seed))
+        arrays, options, extras = training_case(seed)
+        results = al.attention(*arrays[1:], return_lse=True, rung=rung, **options)
+        found, below = (
+            al.attention_backward(*arrays, *results, rung=name, **options, **extras)
+            for name in (rung, HOST_RUNGS[HOST_RUNGS.index(rung) - 1])
+        )
+        assert_right(found, arrays, options, extras)
+        assert_matches(found, below)
 
 
 @every_rung

@@ -160,3 +160,22 @@ def test_plots_draws_three_figures(monkeypatch, tmp_path):
     assert run("--case", "tiny", "--plots", str(tmp_path)).exit_code == 0
     names = {path.name for path in tmp_path.iterdir() if path.read_bytes().startswith(b"\x89PNG")}
     assert names == {"rungs.png", "tile-size.png", "roofline.png"}
+
+
+@pytest.mark.usefixtures("without_peers")
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS[:2])
+def test_a_backward_pass_is_validated_and_counts_five_products(isa, monkeypatch):
+    case, on = replace(SMALL, backward=True), machine.Machine(1, isa)
+    measured = measure.backward_against_pytorch(case, on, 1)
+    assert (list(measured.seconds), list(measured.missing)) == (["cpu"], ["PyTorch"])
+    assert measured.flops == 5 * 2 * 4 * 16 * 64 * 32
+    right = measure.attention  # a slightly wrong out and lse spoil the gradients
+    monkeypatch.setattr(measure, "attention", lambda *a, **k: [1.01 * x for x in right(*a, **k)])
+    assert list(measure.backward_against_pytorch(case, on, 1).wrong) == ["cpu"]
+
+
+@pytest.mark.slow
+def test_pytorch_computes_the_same_gradients():
+    peer("torch")
+    case = replace(SMALL, queries=64, causal=True, backward=True)
+    assert list(measure.backward_against_pytorch(case, ONE_THREAD, 1).speedup) == ["PyTorch"]

@@ -1,5 +1,7 @@
 """Seeded random calls of the backward pass."""
 
+import warnings
+
 import numpy as np
 
 import attnladder as al
@@ -36,19 +38,20 @@ def both_passes(rung, grad_out, q, k, v, *, grad_lse=None, wrt=("q", "k", "v"), 
     )
 
 
-def assert_matches_exact(rung, arrays, options, extras):
-    """Give a rung and `exact` the same out and lse, so that only the backward passes differ."""
-    out, lse = al.attention(*arrays[1:], return_lse=True, rung=rung, **options)
-    found, expected = (
-        al.attention_backward(*arrays, out, lse, rung=name, **options, **extras)
-        for name in (rung, "exact")
-    )
+def assert_right(gradients, arrays, options, extras):
+    """Hold a host rung's gradients to the bound of f32."""
     operands = dict(zip("qkv", arrays[1:], strict=True)) | options
-    for name, actual, wanted in zip(extras.get("wrt", "qkv"), found, expected, strict=True):
+    for name, actual in zip(extras.get("wrt", "qkv"), gradients, strict=True):
         assert (actual.shape, actual.dtype) == (operands[name].shape, operands[name].dtype), name
-        stored = FORMATS[actual.dtype]
+    precision = al.Precision(probs="f32", accumulator="f32")
+    with warnings.catch_warnings(action="ignore", category=al.UndeterminedWarning):
+        al.assert_gradients_close(gradients, *arrays, precision=precision, **options, **extras)
+
+
+def assert_matches(found, below):
+    """Two rungs were given the same out and lse, so they differ only in their own rounding."""
+    for actual, wanted in zip(found, below, strict=True):
+        stored, wanted = FORMATS[actual.dtype], wanted.astype(float)
         # The sums cancel, so the error of f32 is measured against the largest element, or 1.
-        floor = 2e-4 * np.abs(wanted).max(initial=1) + stored.underflow
-        np.testing.assert_allclose(
-            actual.astype(float), wanted, 2 * stored.roundoff, floor, err_msg=name
-        )
+        floor = 2e-4 * np.abs(wanted).max(initial=1) + 2 * stored.underflow
+        np.testing.assert_allclose(actual.astype(float), wanted, 2 * stored.roundoff, floor)

@@ -28,6 +28,7 @@ class Case:
     window: int | None = None  # how many earlier keys a query sees
     kv_len: int | None = None
     page_size: int | None = None
+    backward: bool = False  # time the backward pass alone
     threads: int | None = None  # in place of the run's
     baseline: "Case | None" = None  # time `cpu` on that case, in place of the peers
 
@@ -42,6 +43,7 @@ class Case:
 class Inputs:
     arrays: tuple[Array, Array, Array]
     options: dict[str, Any]
+    grad_out: Array | None = None  # for a backward pass
 
     def problem(self) -> Problem:
         return Problem(*self.arrays, **self.options)
@@ -104,10 +106,21 @@ def _sweep() -> list[Case]:
     return [*cases, Case("batch/decode", 8, 2, 1, 64, 64, batch=256)]
 
 
+def _backward() -> list[Case]:
+    cases = [
+        Case("square", 2, 2, 2048, 2048, 64),
+        PREFILL,
+        Case("gpt2", 12, 12, 1024, 1024, 64, causal=True, batch=2),
+        Case("small", 4, 4, 256, 256, 32, causal=True, batch=12),
+    ]
+    return [replace(case, name=f"backward/{case.name}", backward=True) for case in cases]
+
+
 SUITES = {
     "main": [SQUARE, PREFILL, PREFIX, DECODE, LONG_DECODE, TINY],
     "variants": _variants(),
     "sweep": _sweep(),
+    "backward": _backward(),
 }
 
 
@@ -166,7 +179,8 @@ def build(case: Case) -> Inputs:
         options["layout"] = "bshd"
     elif case.layout == "sliced":  # as if cut from a fused projection
         q, k, v = (np.tile(array, 3)[..., case.dim : 2 * case.dim] for array in (q, k, v))
-    return Inputs((q, k, v), options)
+    grad_out = rng.standard_normal(q.shape, np.float32).astype(q.dtype) if case.backward else None
+    return Inputs((q, k, v), options, grad_out)
 
 
 def _as_pages(cache: Array, page_size: int) -> Array:

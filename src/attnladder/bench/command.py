@@ -28,7 +28,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="A case such as prefill, a family such as medium/, or a suite: main (the default),"
-            " variants or sweep. May be repeated."
+            " variants, sweep or backward. May be repeated."
         ),
     ] = None,
     threads: Annotated[
@@ -115,6 +115,8 @@ def _prepare_to_draw(folder: Path) -> None:
 
 
 def _run(case: Case, machine: Machine, rounds: int) -> Measurement:
+    if case.backward:
+        return measure.backward_against_pytorch(case, machine, rounds)
     is_main = case in cases.SUITES["main"]
     rivals = peers.EVERY_PEER if is_main else peers.PYTORCH
     return measure.against_peers(case, rivals, machine, rounds, ceilings=is_main)

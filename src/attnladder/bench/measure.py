@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.api import attention
+from attnladder.api import attention, attention_backward
 from attnladder.bench import cases, timing
 from attnladder.bench.cases import Case, Inputs
 from attnladder.bench.machine import READ_BYTES, Machine
-from attnladder.bench.peers import Contender, Peer
+from attnladder.bench.peers import Contender, Peer, joined, pytorch_backward
+from attnladder.optimized.cpu.backward.simd import cpu_backward
 from attnladder.optimized.cpu.isa import INSTRUCTION_SETS
 from attnladder.optimized.cpu.simd import cpu
+from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import Array
 from attnladder.reference.core.precision import working_precision
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
+from attnladder.reference.oracle.gradient_bound import backward_problem, expect_gradients
 from attnladder.rungs import RUNGS
 
 OURS = "cpu"
@@ -64,6 +67,18 @@ def against_peers(
     return replace(measured, missing=missing)
 
 
+def backward_against_pytorch(case: Case, machine: Machine, rounds: int) -> Measurement:
+    inputs = cases.build(case)
+    assert inputs.grad_out is not None
+    entries, missing = {OURS: (_our_backward(inputs, machine.threads, machine.isa), inputs)}, {}
+    try:
+        peer = pytorch_backward(inputs.problem(), inputs.grad_out, machine.threads)
+        entries["PyTorch"] = peer, inputs
+    except ImportError as error:
+        missing["PyTorch"] = str(error)
+    return replace(_measure(case, entries, rounds, machine), missing=missing)
+
+
 def every_rung(case: Case, machine: Machine, rounds: int) -> Measurement:
     inputs = cases.build(case)
 
@@ -98,11 +113,24 @@ def _ours(inputs: Inputs, threads: int, isa: str, block_kv: int | None = None) -
     return Contender(lambda: attention(q, k, v, **options), lambda out: out.transpose(axes))
 
 
+def _our_backward(inputs: Inputs, threads: int, isa: str) -> Contender:
+    options: dict[str, Any] = inputs.options | {"threads": threads}
+    results = attention(*inputs.arrays, return_lse=True, **options)
+    given = inputs.grad_out, *inputs.arrays, *results
+    if isa != INSTRUCTION_SETS[0]:
+        return Contender(
+            lambda: cpu_backward(BackwardProblem(*given, **options), isa=isa).values(), joined
+        )
+    return Contender(lambda: attention_backward(*given, **options), joined)
+
+
 def _measure(
     case: Case, entries: Mapping[str, Entry], rounds: int, machine: Machine | None
 ) -> Measurement:
     problem = next(iter(entries.values()))[1].problem()
     measured = Measurement(case.name, cases.flops(problem), cases.bytes_moved(problem))
+    if case.backward:  # five products in place of two, and a gradient for each array
+        measured.flops, measured.bytes = measured.flops * 5 // 2, measured.bytes * 2
     measured.wrong = dict(_faults(entries))
     calls: dict[str, Callable[[], Any]] = {
         name: contender.run
@@ -129,23 +157,28 @@ def _measure(
 
 def _faults(entries: Mapping[str, Entry]) -> Iterator[tuple[str, str]]:
     """Every contender here works in f32, so one bound serves all that share their inputs."""
-    references: dict[int, tuple[slice, Array, Array]] = {}
+    references: dict[int, tuple[tuple[slice, ...], Array, Array]] = {}
     for name, (contender, inputs) in entries.items():
         if id(inputs) not in references:
             references[id(inputs)] = _reference(inputs)
         rows, expected, bound = references[id(inputs)]
         out = np.asarray(contender.to_array(contender.run()))
-        comparison = compare(out[:, :, rows], expected, bound)
+        comparison = compare(out[rows], expected, bound)
         if not comparison.ok:
-            yield name, comparison.explain("out")
+            yield name, comparison.explain("out" if inputs.grad_out is None else "gradients")
 
 
-def _reference(inputs: Inputs) -> tuple[slice, Array, Array]:
-    """The queries to check, their exact output, and its bound."""
+def _reference(inputs: Inputs) -> tuple[tuple[slice, ...], Array, Array]:
+    """The part of the result to check, its exact value, and its bound."""
+    if inputs.grad_out is not None:
+        backward = backward_problem(inputs.grad_out, *inputs.arrays, **inputs.options)
+        answers = expect_gradients(backward, working_precision(backward), backward.gradient_dtypes)
+        exact, bound = zip(*((each.exact, each.bound) for each in answers.values()), strict=True)
+        return (), joined(exact), joined(bound)
     problem, rows = inputs.problem(), slice(None)
     # Without options a row does not depend on its position, so a huge case can be sampled.
     if cases.flops(problem) > MOST_FLOPS_CHECKED_IN_FULL and not inputs.options:
         rows = slice(None, None, problem.queries // SAMPLED_QUERIES | 1)
         problem = Inputs((problem.q[:, :, rows], problem.k, problem.v), {}).problem()
     expected = expect(problem, working_precision(problem))
-    return rows, expected.out, expected.out_bound
+    return (slice(None), slice(None), rows), expected.out, expected.out_bound

@@ -3,8 +3,9 @@
 Whatever a model would prepare once, such as a mask or a layout, is prepared outside the timing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ MOST_FOLDED_QUERIES = 64
 class Contender:
     run: Callable[[], Any]
     to_array: Callable[[Any], Array] = np.asarray  # from run's result to (B, H, M, Dv)
+
+
+def joined(gradients: Iterable[Any]) -> Array:
+    """The `to_array` of a backward pass: its gradients, end to end."""
+    return np.concatenate([np.ravel(gradient) for gradient in gradients])
 
 
 def _additive_mask(problem: Problem) -> Array | None:
@@ -45,7 +51,6 @@ def pytorch(problem: Problem, threads: int) -> Contender:
 
     torch.set_num_threads(threads)
     q, k, v = map(torch.from_numpy, (problem.q, problem.k, problem.v))
-    mask = _additive_mask(problem)
     if problem.softcap:  # SDPA has no cap, so models that need one spell attention out
         grouped = q.reshape(*k.shape[:2], -1, problem.dim)
 
@@ -56,13 +61,30 @@ def pytorch(problem: Problem, threads: int) -> Contender:
 
         return Contender(capped)
 
+    sdpa = _sdpa(problem)
+    return Contender(lambda: sdpa(q, k, v))
+
+
+def pytorch_backward(problem: Problem, grad_out: Array, threads: int) -> Contender:
+    """Autograd's step through SDPA, whose forward runs once, outside the timing."""
+    import torch
+
+    torch.set_num_threads(threads)
+    operands = [torch.from_numpy(x).requires_grad_() for x in (problem.q, problem.k, problem.v)]
+    out, given = _sdpa(problem)(*operands), torch.from_numpy(grad_out)
+    return Contender(lambda: torch.autograd.grad(out, operands, given, retain_graph=True), joined)
+
+
+def _sdpa(problem: Problem) -> Callable[..., Any]:
+    """PyTorch's function, with the problem's options filled in."""
+    import torch
+
     options: dict[str, Any] = {"enable_gqa": _group(problem) > 1}
     if problem.causal and problem.queries == problem.keys:
         options["is_causal"] = True
-    elif mask is not None:
+    elif (mask := _additive_mask(problem)) is not None:
         options["attn_mask"] = torch.from_numpy(mask)
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    return Contender(lambda: sdpa(q, k, v, **options))
+    return partial(torch.nn.functional.scaled_dot_product_attention, **options)
 
 
 def pytorch_folded(problem: Problem, threads: int) -> Contender | None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -118,19 +119,57 @@ def test_a_failed_allocation_is_a_memory_error():
     """)
 
 
-@compiled
-@pytest.mark.parametrize("queries", [1, 100])
-def test_ctrl_c_ends_an_endless_call(rung, queries):
-    k = repeated(1, 1, 2**40, 16)
+@contextmanager
+def interrupted():
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, 0.05)
     try:
         with pytest.raises(KeyboardInterrupt):
-            al.attention(repeated(1, 1, queries, 16), k, k, rung=rung)
+            yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+@compiled
+@pytest.mark.parametrize("queries", [1, 100])
+def test_ctrl_c_ends_an_endless_call(rung, queries):
+    k = repeated(1, 1, 2**40, 16)
+    with interrupted():
+        al.attention(repeated(1, 1, queries, 16), k, k, rung=rung)
     assert_rung_is_right(rung, qkv(2, 100, 300, 32))
+
+
+with_backward = pytest.mark.parametrize("rung", ["cython-tiled", "cpu"])
+
+
+@with_backward
+@pytest.mark.parametrize("lse", [1.0, 1e9])
+def test_ctrl_c_ends_an_endless_backward_pass(rung, lse):
+    q, k = repeated(1, 1, 400, 16), repeated(1, 1, 2**40, 16)
+    with interrupted():
+        al.attention_backward(q, q, k, k, q, np.full((1, 1, 400), lse), wrt=["q"], rung=rung)
+
+
+@with_backward
+def test_a_backward_pass_with_a_head_too_large_for_memory_is_refused(rung):
+    q, v = repeated(1, 1, 1, 2**40), repeated(1, 1, 1, 4)
+    with pytest.raises(ValueError, match="too large for memory"):
+        al.attention_backward(v, q, q, v, v, repeated(1, 1, 1), wrt=["v"], rung=rung)
+
+
+@pytest.mark.parametrize("rung", ["online", "cython-tiled", "cpu"])
+def test_a_backward_pass_holds_little_besides_its_gradients(rung):
+    def extra_bytes(length):
+        q = repeated(1, 1, length, 8)
+        tracemalloc.start()
+        gradients = al.attention_backward(q, q, q, q, q, q[..., 0], rung=rung, threads=2)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak - sum(gradient.nbytes for gradient in gradients)
+
+    extra_bytes(1)  # imports
+    assert 4096 < extra_bytes(3000) < 2 << 20  # all the probabilities would be 36 MB
 
 
 def test_the_caller_keeps_its_subnormals():

@@ -4,13 +4,17 @@ import numpy as np
 import pytest
 
 from attnladder.optimized.cpu import isa as instruction_sets
+from attnladder.optimized.cpu.backward.simd import cpu_backward
 from attnladder.optimized.cpu.simd import cpu
+from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import BF16, F16, F32, FORMATS, FP8
 from attnladder.reference.core.precision import working_precision
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 from support.cases import qkv, random_case
+from support.training import assert_right as assert_gradients_are_right
+from support.training import training_case
 
 pytestmark = pytest.mark.parametrize("isa", instruction_sets.INSTRUCTION_SETS)
 decode_and_prefill = pytest.mark.parametrize("queries", [1, 20])
@@ -32,6 +36,19 @@ def test_random_cases_at_any_tile_size(isa, block_kv):
     for seed in range(first, first + 40):
         arrays, options = random_case(seed)
         assert_right(Problem(*arrays, **options), isa, block_kv, f"random_case({seed}): ")
+
+
+@pytest.mark.parametrize("block_kv", [None, 7])
+def test_random_backward_passes_at_any_tile_size(isa, block_kv):
+    first = 1000 + 20 * (block_kv or 0)
+    for seed in range(first, first + 20):
+        print(f"training_case({seed})")
+        arrays, options, extras = training_case(seed)
+        out, lse, _ = cpu(Problem(*arrays[1:], **options), isa=isa)
+        out = out.swapaxes(1, 2) if "layout" in options else out
+        problem = BackwardProblem(*arrays, out, lse, **options, **extras)
+        gradients = problem.for_caller(cpu_backward(problem, isa=isa, block_kv=block_kv))
+        assert_gradients_are_right(gradients, arrays, options, extras)
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, BF16, *FP8], ids=str)

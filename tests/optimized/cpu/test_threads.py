@@ -9,8 +9,9 @@ import pytest
 import attnladder as al
 from attnladder.optimized.cpu.tasks.pool import thread_limit
 from support import peer
-from support.cases import assert_rung_is_right, qkv
+from support.cases import assert_rung_is_right, normal, qkv
 from support.processes import needs_linux, run_python
+from support.training import assert_right
 
 pytestmark = pytest.mark.skipif(thread_limit(2) < 2, reason="needs two CPUs")
 
@@ -33,6 +34,33 @@ PRELUDE = """
 def test_prefill_does_not_depend_on_the_count_of_threads():
     one, two = (al.attention(*PREFILL, causal=True, threads=threads) for threads in (1, 2))
     np.testing.assert_array_equal(one, two)
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "k_heads", "v_heads", "bias_shape", "options"),
+    [
+        (1, 1, 1, 1, (1,), {"causal": True}),
+        (1, 6, 2, 3, (6, 1, 400), {"window": (150, 20)}),
+        (3, 2, 2, 2, (400, 400), {"causal": True, "past_len": [0, -90, 200]}),
+        (2, 2, 2, 2, (2, 1, 1, 400), {}),
+    ],
+    ids=["one head", "K and V grouped apart", "one bias for all", "one bias for each batch"],
+)
+def test_gradients_do_not_depend_on_the_count_of_threads(
+    batch, heads, k_heads, v_heads, bias_shape, options
+):
+    rng = np.random.default_rng(0)
+    arrays = [normal(rng, (batch, each, 400, 16)) for each in (heads, heads, k_heads, v_heads)]
+    options = options | {"bias": normal(rng, bias_shape), "sinks": normal(rng, heads)}
+    extras = {"wrt": ("q", "k", "v", "bias", "sinks")}
+    results = al.attention(*arrays[1:], return_lse=True, **options)
+    alone, *together = (
+        al.attention_backward(*arrays, *results, threads=threads, **options, **extras)
+        for threads in [1, 64] + [2] * 8
+    )
+    assert_right(alone, arrays, options, extras)
+    for gradients in together:
+        assert all(map(np.array_equal, gradients, alone))
 
 
 @pytest.mark.parametrize("queries", [1, 3, 7])
