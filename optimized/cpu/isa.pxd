@@ -41,15 +41,20 @@ cdef extern from "kernels/kernels.h" nogil:
         void (*accumulate)(Panel*, const Tile* v, float* probs, float* spare) nogil
         const float* (*unpack)(const Panel*, Py_ssize_t v_dim, float* spare) nogil
 
+    struct Share:
+        float* sums
+        char* total
+        int count
+        Py_ssize_t dim, step
+
     struct BackwardSteps:
         void (*delta)(const Panel* grad_out, const float* out, Py_ssize_t v_dim, float*) nogil
         void (*softmax)(const BackwardPanel*, int keys, float* logits, float* grad_probs) nogil
         void (*cap)(const Panel*, float softcap, int keys, const float* capped, float* grad) nogil
         void (*by_rows)(const Panel*, const float* matrix, int keys, float* rows) nogil
-        void (*add_to_keys)(const Panel*, const float* weights, int keys, const float* rows,
-                            Py_ssize_t dim, float* sums) nogil
-        void (*flush)(float* share, int count, Py_ssize_t dim, float factor, char* rows,
-                      Py_ssize_t step) nogil
+        void (*add_to_keys)(const Panel*, const float* weights, const float* rows, const Share*,
+                            int skipped, int keys) nogil
+        void (*flush)(const Share*, float factor) nogil
 
     struct Kernels:
         const char* name

@@ -1,5 +1,6 @@
 """`BackwardProblem`: one call of the backward pass, with its arguments checked."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -98,15 +99,15 @@ class BackwardProblem(Problem):
 
     def zero_gradients(self, dtype: DType | None = None) -> Gradients:
         """Room for the answer, contiguous in the caller's layout, by default in its own dtypes."""
-        gradients = {}
-        for name in self.wrt:
-            zeros = np.zeros(self.caller_shape(name), dtype or self.gradient_dtypes[name])
-            if name == "bias":
-                zeros = zeros.reshape(self.gradient_shapes[name])
-            elif name != "sinks" and self.layout == "bshd":
-                zeros = zeros.swapaxes(1, 2)
-            gradients[name] = zeros
-        return gradients
+        dtypes = self.gradient_dtypes
+        return {name: self.new_gradient(name, dtype or dtypes[name], np.zeros) for name in self.wrt}
+
+    def new_gradient(self, name: str, dtype: DType, allocate: Callable[..., Array]) -> Array:
+        """Room for one gradient, from `np.zeros` or `np.empty`."""
+        array = allocate(self.caller_shape(name), dtype)
+        if name in ("bias", "sinks"):
+            return array.reshape(self.gradient_shapes[name])
+        return array if self.layout == "bhsd" else array.swapaxes(1, 2)
 
     def in_own_dtypes(self, gradients: Gradients) -> Gradients:
         """Each gradient rounded to its operand's dtype."""

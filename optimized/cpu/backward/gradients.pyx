@@ -14,10 +14,16 @@ from attnladder.reference.core.formats import F32, F64, FORMATS
 
 
 cdef class Gradients:
-    """The forward's results, their gradients, and room for the wanted ones, in f32."""
+    """The forward's results, their gradients, and room for the wanted ones.
 
-    def __init__(self, problem):
-        self.problem, self.arrays = problem, problem.zero_gradients(F32)
+    `arrays` has any that the rung has made for itself. The rest start as zeros, in f32.
+    """
+
+    def __init__(self, problem, **arrays):
+        self.problem, self.arrays = problem, arrays
+        for name in problem.wrt:
+            if name not in arrays:
+                self.arrays[name] = problem.new_gradient(name, F32, np.zeros)
         self.large_lse, self.lse_tolerance = LARGE_LSE, LSE_ROUNDINGS * FORMATS[F32].roundoff
         rows = problem.batch, problem.heads, problem.queries
         # Every row adds to a sink, and every tile to a bias that is broadcast along the keys.

@@ -19,11 +19,14 @@ from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree, PyMem_RawMalloc
 from libc.stdint cimport INTPTR_MAX
 from libc.string cimport memset
 
-from attnladder.optimized.cpu.call cimport Band, Call, Span
+from attnladder.optimized.cpu.call cimport Band, Call, Span, Tensor, address
 from attnladder.optimized.cpu.tasks.plan cimport ceil_div
 from attnladder.optimized.cpu.tasks.pool cimport keep_going
 from attnladder.optimized.cpu.tasks.workspace cimport LINE, carve, round_up
 
+import numpy as np
+
+from attnladder.reference.core import formats
 from attnladder.reference.core.memory import require_memory
 
 
@@ -33,6 +36,7 @@ cdef extern from "<sched.h>" nogil:
 cdef enum:
     BLOCK_KV = 96  # a multiple of the rows of every register tile
     BLOCK_FLOATS = 96 << 10  # a task's q, grad_out and grad_q: 384 KiB, to stay in the L2 cache
+    LEAST_PANEL_FLOATS = 4096  # however small the head size, a panel has its own record
     ENOUGH_TASKS = 32  # blocks shrink to make so many, though never below
     LEAST_ROWS = 96
 
@@ -42,19 +46,24 @@ cdef class BackwardJob(Plan):
 
     def __init__(self, problem, isa, block_kv):
         Call.__init__(self, problem, None)
-        self.grads = Gradients(problem)
         self.form_panels(isa, BLOCK_KV if block_kv is None else block_kv, may_decode=False)
         if not self.batch * self.groups * self.panels:
+            self.grads = Gradients(problem)
             return
+        # The tasks store Q's gradient whole, and clear the other two for themselves.
+        dtypes = {"q": problem.gradient_dtypes.get("q"), "k": formats.F32, "v": formats.F32}
+        self.grads = Gradients(problem, **{name: problem.new_gradient(name, dtypes[name], np.empty)
+                                           for name in problem.wrt if name in dtypes})
         self.count_threads(problem.threads, 2.5)  # five products, where the forward has two
         shape = self.threads, 3 * self.width + 2 * self.block_kv, problem.dim + problem.v_dim
         require_memory("the scratch of the rung 'cpu'", shape, sizeof(float))
 
         self.panel_floats = self.width * (3 * self.padded_dim + 2 * self.padded_v_dim)
         cdef Py_ssize_t all_groups = self.batch * self.groups
-        cdef Py_ssize_t most = max(all_groups * self.panels // ENOUGH_TASKS, LEAST_ROWS // self.width)
-        most = min(most, BLOCK_FLOATS // max(self.panel_floats, 5 * 32 * self.width))
-        self.blocks = ceil_div(self.panels, max(most, 1))
+        cdef Py_ssize_t fitting = BLOCK_FLOATS // max(self.panel_floats, LEAST_PANEL_FLOATS)
+        cdef Py_ssize_t wanted = all_groups * self.panels // ENOUGH_TASKS
+        wanted = max(wanted, LEAST_ROWS // self.width)
+        self.blocks = ceil_div(self.panels, max(1, min(fitting, wanted)))
         self.block_panels = ceil_div(self.panels, self.blocks)
         self.blocks = ceil_div(self.panels, self.block_panels)
         self.tasks = all_groups * self.blocks
@@ -96,6 +105,9 @@ cdef class BackwardJob(Plan):
         task.rows = max(0, min(band.q_len * self.group - task.first_row, block_rows))
         task.panels = ceil_div(task.rows, self.width)
         task.split, task.keys = 0, Span(0, band.kv_len)
+        if block == self.blocks - 1:
+            clear(self, task, &self.grads.k, self.heads_per_k, self.dim)
+            clear(self, task, &self.grads.v, self.heads_per_v, self.v_dim)
         return True
 
     cdef int wait_for_turn(self, Place* place, Py_ssize_t stop, Seat* seat) except -1 nogil:
@@ -115,6 +127,18 @@ cdef class BackwardJob(Plan):
         lay_out(self, &scratch, round_up(<Py_ssize_t>self.memory, LINE) + seat * self.scratch_bytes)
         memset(scratch.grad_k, 0, <char*>scratch.scores - <char*>scratch.grad_k)  # and grad_v
         return scratch
+
+
+cdef void clear(BackwardJob job, const Task* task, const Tensor* gradient, Py_ssize_t group_size,
+                Py_ssize_t dim) noexcept nogil:
+    """The first task to add to a head of K or V zeroes its gradient, which brings that into cache.
+
+    Zeros from the system would cost two page faults a page: one to read, and one to write.
+    """
+    cdef Py_ssize_t key, head = task.first_head // group_size
+    if gradient.data and task.first_head % group_size == 0:
+        for key in range(job.page_size):  # an unpaged cache has one page for each batch
+            memset(address(gradient, task.batch, head, key), 0, dim * sizeof(float))
 
 
 cdef inline bint share_sums(BackwardJob job, Py_ssize_t one, Py_ssize_t other) noexcept nogil:

@@ -11,8 +11,10 @@ from libc.string cimport memcpy, memset
 
 from attnladder.optimized.cpu.backward.gradients cimport Query, Softmax
 from attnladder.optimized.cpu.backward.job cimport BackwardJob as Job, Place, Scratch
-from attnladder.optimized.cpu.call cimport Span, Tensor, address, overlap, query_row
-from attnladder.optimized.cpu.isa cimport MAX_BLOCK_KV, MAX_WIDTH, BackwardPanel, Panel, Tile
+from attnladder.optimized.cpu.call cimport Span, Tensor, address, describe, overlap, query_row
+from attnladder.optimized.cpu.isa cimport (
+    MAX_BLOCK_KV, MAX_WIDTH, BackwardPanel, Panel, Share, Tile
+)
 from attnladder.optimized.cpu.tasks.plan cimport Task
 from attnladder.optimized.cpu.tasks.pool cimport Seat, keep_going, run_in_parallel, run_on_team
 from attnladder.optimized.cpu.tasks.reading cimport (
@@ -20,6 +22,8 @@ from attnladder.optimized.cpu.tasks.reading cimport (
     start_softmax, trim
 )
 from attnladder.optimized.cpu.tasks.workspace cimport round_up
+
+import numpy as np
 
 
 def cpu_backward(problem, *, isa=None, block_kv=None, uintptr_t team=0):
@@ -31,6 +35,9 @@ def cpu_backward(problem, *, isa=None, block_kv=None, uintptr_t team=0):
                 run_on_team(team, take_tasks, <void*>job, job.threads)
             else:
                 run_in_parallel(take_tasks, <void*>job, job.threads)
+        for name, dtype in problem.gradient_dtypes.items():
+            if name in {"k", "v"} and dtype.itemsize == 2:
+                narrow(job, name)
     return job.grads.finished()
 
 
@@ -49,6 +56,7 @@ cdef int differentiate(Job job, const Task* task, Place* place, Scratch* scratch
     cdef const char* k_rows[2 * MAX_BLOCK_KV]
     cdef const char* v_rows[2 * MAX_BLOCK_KV]
     cdef Tile k, v
+    cdef Share grad_k, grad_v
     cdef int p
     for p in range(task.panels):
         start_panel(job, task, p, scratch, seat)
@@ -58,10 +66,12 @@ cdef int differentiate(Job job, const Task* task, Place* place, Scratch* scratch
     while tile.start < keys.stop and job.wait_for_turn(place, tile.stop, seat):
         k = fetch(job, task, &job.k, job.heads_per_k, job.dim, tile, keys, k_rows, scratch.k)
         v = fetch(job, task, &job.v, job.heads_per_v, job.v_dim, tile, keys, v_rows, scratch.v)
+        grad_k = share(job, task, &job.grads.k, job.heads_per_k, job.dim, tile, scratch.grad_k)
+        grad_v = share(job, task, &job.grads.v, job.heads_per_v, job.v_dim, tile, scratch.grad_v)
         for p in range(task.panels):
-            add_panel(job, task, p, tile, k, v, scratch)
-        flush(job, task, &job.grads.k, job.heads_per_k, job.dim, tile, job.scale, scratch.grad_k)
-        flush(job, task, &job.grads.v, job.heads_per_v, job.v_dim, tile, 1, scratch.grad_v)
+            add_panel(job, task, p, tile, k, v, &grad_k, &grad_v, scratch)
+        job.kernels.backward.flush(&grad_k, job.scale)
+        job.kernels.backward.flush(&grad_v, 1)
         job.progress[place.task].store(tile.stop)
         tile = next_tile(job, tile.stop, keys)
 
@@ -72,6 +82,7 @@ cdef int differentiate(Job job, const Task* task, Place* place, Scratch* scratch
 
 
 cdef inline void add_panel(Job job, const Task* task, int p, Span tile, Tile k, Tile v,
+                           const Share* grad_k, const Share* grad_v,
                            Scratch* scratch) noexcept nogil:
     """What the task's panel `p` and one tile add to each other's gradients."""
     cdef BackwardPanel* panel = &scratch.panels[p]
@@ -91,12 +102,10 @@ cdef inline void add_panel(Job job, const Task* task, int p, Span tile, Tile k, 
         job.kernels.backward.cap(&panel.q, job.softcap, count, scratch.capped, grad)
 
     if job.grads.v.data:
-        job.kernels.backward.add_to_keys(&panel.q, probs, count, panel.grad_out_rows,
-                                         job.padded_v_dim,
-                                         scratch.grad_v + skipped * job.padded_v_dim)
+        job.kernels.backward.add_to_keys(&panel.q, probs, panel.grad_out_rows, grad_v, skipped,
+                                         count)
     if job.grads.k.data:
-        job.kernels.backward.add_to_keys(&panel.q, grad, count, panel.q_rows, job.padded_dim,
-                                         scratch.grad_k + skipped * job.padded_dim)
+        job.kernels.backward.add_to_keys(&panel.q, grad, panel.q_rows, grad_k, skipped, count)
     if job.grads.q.data:
         job.products.accumulate(&panel.q, &k, grad, scratch.spare)
 
@@ -109,7 +118,9 @@ cdef inline Span find_logits(Job job, const Task* task, int p, Span tile, Tile* 
     cdef Span seen = overlap(tile, keys_for_rows(job, task, first_row, panel.rows))
     cdef int count = seen.stop - seen.start
     cdef bint dense = job.bias.data or job.mask.data
-    if count == 0 or (dense and not load_bias(job, task, first_row, panel.rows, seen, scratch.bias)):
+    if count == 0:
+        return seen
+    if dense and not load_bias(job, task, first_row, panel.rows, seen, scratch.bias):
         return Span(tile.start, tile.start)
     trim(k, seen.start - tile.start, count)
 
@@ -126,14 +137,14 @@ cdef inline Span find_logits(Job job, const Task* task, int p, Span tile, Tile* 
 # Writing the gradients.
 
 
-cdef inline void flush(Job job, const Task* task, const Tensor* gradient, Py_ssize_t group_size,
-                       Py_ssize_t dim, Span tile, float factor, float* share) noexcept nogil:
-    """Add the task's share of a tile to the gradient of K or of V."""
-    cdef Py_ssize_t first = job.bands[task.batch].kv_start + tile.start
-    if gradient.data:
-        job.kernels.backward.flush(
-            share, tile.stop - tile.start, dim, factor,
-            address(gradient, task.batch, task.first_head // group_size, first), gradient.stride[2])
+cdef inline Share share(Job job, const Task* task, const Tensor* gradient, Py_ssize_t group_size,
+                        Py_ssize_t dim, Span tile, float* sums) noexcept nogil:
+    """The task's share of a tile of the gradient of K or of V. It has no rows if none is wanted."""
+    if not gradient.data:
+        return Share(sums, NULL, 0, dim, 0)
+    cdef char* total = address(gradient, task.batch, task.first_head // group_size,
+                               job.bands[task.batch].kv_start + tile.start)
+    return Share(sums, total, tile.stop - tile.start, dim, gradient.stride[2])
 
 
 cdef void add_to_bias(Job job, const Task* task, int p, Span keys, const float* grad_logits,
@@ -156,6 +167,20 @@ cdef void store_grad_q(Job job, const Task* task, int p, Scratch* scratch) noexc
         job.kernels.store_row(rows + r * job.padded_dim, job.dim, job.scale, job.grads.q.format,
                               query_row(job, &job.grads.q, task.batch, row.head, row.query))
         advance(job, task, &row)
+
+
+cdef int narrow(Job job, name) except -1:
+    """Round a finished gradient to its 16-bit dtype, many times faster than NumPy would."""
+    wide = job.grads.arrays[name]
+    job.grads.arrays[name] = narrowed = np.empty_like(wide, job.problem.gradient_dtypes[name])
+    cdef Tensor source, target
+    describe(&source, wide)
+    describe(&target, narrowed)
+    cdef Py_ssize_t whole = wide.size // job.kernels.lanes * job.kernels.lanes
+    job.kernels.store_row(<float*>source.data, whole, 1, target.format, target.data)
+    with np.errstate(over="ignore"):  # both lie in memory in the same order, with no gaps
+        narrowed.ravel("K")[whole:] = wide.ravel("K")[whole:]
+    return 0
 
 
 # Preparing a panel.

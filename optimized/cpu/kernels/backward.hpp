@@ -21,19 +21,27 @@ namespace backward {
 // Head sizes are mostly 2, 4 or 8 vectors, so this register tile is not prefill's 3 vectors wide.
 constexpr int TILE_VECTORS = REGISTERS / 8;
 
-// sums (keys, dim) += weights (keys, panel's rows) @ rows (panel's rows, dim). `dim` is padded.
-void add_to_keys(const Panel* panel, const float* weights, int keys, const float* rows,
-                 ptrdiff_t dim, float* sums) {
+// Adds weights (keys, panel's rows) @ rows (panel's rows, padded dim) to the share, after its first
+// `skipped` keys. Meanwhile it brings the gradient's own rows into the L2 cache, for `flush`.
+void add_to_keys(const Panel* panel, const float* weights, const float* rows, const Share* share,
+                 int skipped, int keys) {
   prefill::Matrix a = {weights, keys, panel->rows, panel->width, 1};
+  ptrdiff_t dim = padded(share->dim), step = share->step;
   in_chunks<TILE_VECTORS>(0, dim / LANES, [=](ptrdiff_t first_vector, auto vectors) {
     constexpr int VECTORS = vectors.value;
-    float* columns = sums + first_vector * LANES;
+    ptrdiff_t column = first_vector * LANES;
+    float* sums = share->sums + skipped * dim + column;
+    const char* total = share->total + skipped * step + column * sizeof(float);
     in_chunks<VECTORS == TILE_VECTORS ? 6 : 8>(0, keys, [=](ptrdiff_t first, auto count) {
-      prefill::multiply_rows<count.value, VECTORS>(
-          a, first, rows + first_vector * LANES, dim, nullptr,
-          [=](ptrdiff_t offset, int, Floats product) {
-            store(columns + offset, load(columns + offset) + product);
-          });
+      UNROLL for (int r = 0; r < count.value; r++) {
+        UNROLL for (size_t at = 0; at < VECTORS * sizeof(Floats); at += CACHE_LINE) {
+          __builtin_prefetch(total + (first + r) * step + at, 0, 2);
+        }
+      }
+      auto add = [=](ptrdiff_t at, int, Floats product) {
+        store(sums + at, load(sums + at) + product);
+      };
+      prefill::multiply_rows<count.value, VECTORS>(a, first, rows + column, dim, nullptr, add);
     });
   });
 }
@@ -79,19 +87,20 @@ void by_rows(const Panel* panel, const float* matrix, int keys, float* rows) {
                       [=](ptrdiff_t at, Floats x) { store(rows + at, x); });
 }
 
-// Adds factor * share, which is (count, padded dim), to f32 rows that lie `step` bytes apart.
-// It leaves the share zero, for the next tile.
-void flush(float* share, int count, ptrdiff_t dim, float factor, char* rows, ptrdiff_t step) {
-  for (int row = 0; row < count; row++, share += padded(dim)) {
-    float* total = (float*)(rows + row * step);
+// Adds factor * share to the gradient, and leaves the share zero for the next tile.
+void flush(const Share* share, float factor) {
+  ptrdiff_t dim = share->dim;
+  for (int row = 0; row < share->count; row++) {
+    float* sums = share->sums + row * padded(dim);
+    float* total = (float*)(share->total + row * share->step);
     ptrdiff_t d = 0;
     for (; d + LANES <= dim; d += LANES) {
-      store(total + d, load(total + d) + load(share + d) * factor);
-      store(share + d, Floats{});
+      store(total + d, load(total + d) + load(sums + d) * factor);
+      store(sums + d, Floats{});
     }
     if (d < dim) {
-      for (ptrdiff_t i = d; i < dim; i++) total[i] += share[i] * factor;
-      store(share + d, Floats{});
+      for (ptrdiff_t i = d; i < dim; i++) total[i] += sums[i] * factor;
+      store(sums + d, Floats{});
     }
   }
 }

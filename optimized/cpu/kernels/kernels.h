@@ -58,15 +58,24 @@ struct Products {
   const float* (*unpack)(const Panel*, ptrdiff_t v_dim, float* spare);
 };
 
+// What one task adds to a tile of the gradient of K or of V.
+struct Share {
+  float* sums;  // (count, dim padded to whole vectors)
+  char* total;  // the tile's first row in the gradient, which is f32
+  int count;
+  ptrdiff_t dim;
+  ptrdiff_t step;  // bytes from one row of the gradient to the next
+};
+
 // backward.hpp says what each of these does.
 struct BackwardSteps {
   void (*delta)(const Panel* grad_out, const float* out, ptrdiff_t v_dim, float* delta);
   void (*softmax)(const BackwardPanel*, int keys, float* logits, float* grad_probs);
   void (*cap)(const Panel*, float softcap, int keys, const float* capped, float* grad_logits);
   void (*by_rows)(const Panel*, const float* matrix, int keys, float* rows);
-  void (*add_to_keys)(const Panel*, const float* weights, int keys, const float* rows,
-                      ptrdiff_t dim, float* sums);
-  void (*flush)(float* share, int count, ptrdiff_t dim, float factor, char* rows, ptrdiff_t step);
+  void (*add_to_keys)(const Panel*, const float* weights, const float* rows, const Share*,
+                      int skipped, int keys);
+  void (*flush)(const Share*, float factor);
 };
 
 struct Kernels {

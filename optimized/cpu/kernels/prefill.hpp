@@ -24,9 +24,9 @@ struct Matrix {
   ptrdiff_t rows, columns, row_step, column_step;
 };
 
-// The microkernel: ROWS rows of a @ b, summed in registers, one outer product at a time. The rows of
-// `b` and of the product are `b_step` apart. For each byte of `a` that it reads, it brings one from
-// `ahead` into the L2 cache, unless that is nullptr.
+// The microkernel: ROWS rows of a @ b, summed in registers, one outer product at a time. The rows
+// of `b` and of the product are `b_step` apart. For each byte of `a` that it reads, it brings one
+// from `ahead` into the L2 cache, unless that is nullptr.
 template <int ROWS, int VECTORS, class Ahead, class Finish>
 INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, ptrdiff_t b_step, Ahead ahead,
                           Finish finish) {

@@ -113,6 +113,7 @@ cdef int run_in_parallel(Work work, void* job, int threads) except -1 nogil:
 cdef struct TeamJob:
     Work work
     void* job
+    int seats
     atomic[int]* next_seat
 
 
@@ -127,8 +128,9 @@ cdef int run_on_team(uintptr_t team, Work work, void* job, int threads) except -
     """
     cdef atomic[int] next_seat
     next_seat.store(0)
-    cdef TeamJob team_job = TeamJob(work, job, &next_seat)
-    (<Team>team)(work_in_team, &team_job, threads, 0)
+    cdef TeamJob team_job = TeamJob(work, job, threads, &next_seat)
+    # The team keeps its usual size. OpenMP would end the threads that a smaller one left out.
+    (<Team>team)(work_in_team, &team_job, 0, 0)
     return 0
 
 
@@ -136,7 +138,8 @@ cdef void work_in_team(void* given) noexcept nogil:
     cdef TeamJob* team_job = <TeamJob*>given
     cdef Seat seat = take_seat(team_job.next_seat.fetch_add(1), False)
     seat.next_signal_check = INFINITY
-    team_job.work(team_job.job, &seat)
+    if seat.index < team_job.seats:
+        team_job.work(team_job.job, &seat)
     set_float_mode(seat.float_mode)
 
 
