@@ -188,11 +188,11 @@ def _summing_error(
         operand = {"q": problem.k, "k": problem.q, "v": problem.grad_out}[name]
         group = 1 if name == "q" else _group(problem, name)
         factors = [
-            heads[first : first + group].reshape(-1, operand.shape[3]).T
+            np.concatenate(heads[first : first + group]).T
             for heads in operand
             for first in range(0, len(heads), group)
         ]
-    pairs = max(int(repeats(factor).max(initial=0)) for factor in factors if len(factor))
+    pairs = max((int(repeats(each).max(initial=0)) for each in factors if len(each)), default=0)
     return min(count, float(sum_roundoffs(count + pairs))) * roundoff
 
 
