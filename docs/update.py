@@ -15,8 +15,8 @@ from typing import Any
 import attnladder as al
 from attnladder import adapters, emulator
 from attnladder.reference.core.options import OPTIONS
-from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.modules.function_parser import KINDS
+from attnladder.reference.ir.modules.reader import KNOWN_OPS
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
 
@@ -59,8 +59,10 @@ def signatures_of_other_libraries() -> str:
 
 def ops() -> str:
     by_dialect = defaultdict(list)
-    for name in sorted([*OPS, *KINDS]):
+    for name in sorted([*KNOWN_OPS, *KINDS]):
         dialect, _, rest = name.partition(".")
+        if rest.startswith("aten."):
+            dialect, rest = "torch.aten", rest.removeprefix("aten.")
         by_dialect[dialect].append(f"`{rest}`")
     return table(("dialect", "ops"), *((f"`{x}`", ", ".join(y)) for x, y in by_dialect.items()))
 

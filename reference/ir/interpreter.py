@@ -1,7 +1,12 @@
 """An interpreter with nothing but the idea: look each op up, call NumPy, round to its type.
 
 IR is a list of ops. Each reads values that earlier ops made, and makes one more, whose type the
-text states. So to run it is to walk down the list with a dictionary from each value to its array.
+text states. This line multiplies two tensors of f16, element by element:
+
+    %scores = migraphx.mul %products, %scales : <4x16xf16, ...>, <4x16xf16, ...> -> <4x16xf16, ...>
+
+`migraphx` is the dialect, or family of ops, of AMD's compiler rocMLIR. To run such a list is to
+walk down it with a dictionary from each value to its array.
 
 This one knows just the ops of `examples/prefix_cache.mlir`, and checks nothing:
 

@@ -28,7 +28,7 @@ def broadcast(array: Array, shape: Sequence[int]) -> Array:
 
 def strided(array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     """A read-only view with these strides in bytes. The caller keeps it within `array`."""
-    bits = array.view(f"u{array.itemsize}")  # as_strided cannot describe ml_dtypes' formats
+    bits = array.view(f"V{array.itemsize}")  # as_strided cannot describe ml_dtypes' formats
     return np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=False).view(array.dtype)
 
 

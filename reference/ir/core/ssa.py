@@ -34,8 +34,13 @@ class Op:
         self.results.append(Value(type, producer=self))
         return self.results[-1]
 
+    @property
+    def written_as(self) -> str:
+        """Its name for a message: that of the op in the text, which this may be a part of."""
+        return self.location.origin or self.name
+
     def error(self, reason: str) -> IRError:
-        return IRError(self.location, f"{self.name}: {reason}")
+        return IRError(self.location, f"{self.written_as}: {reason}")
 
     def attribute(self, name: str) -> Any:
         if name not in self.attributes:

@@ -28,6 +28,8 @@ _FLOAT_DTYPES: dict[str, DType] = {
 FLOATS = frozenset(_FLOAT_DTYPES.values())  # more than the kernels' `formats.FORMATS`
 ELEMENT_DTYPES: dict[str, DType] = {
     **_FLOAT_DTYPES,
+    "complex<f32>": np.dtype(np.complex64),
+    "complex<f64>": np.dtype(np.complex128),
     "i1": np.dtype(np.bool_),
     "index": np.dtype(np.int64),
     **{
@@ -67,6 +69,28 @@ class Type:
     @property
     def is_float(self) -> bool:
         return self.dtype in FLOATS
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def is_integer(self) -> bool:
+        return not (self.is_float or self.is_complex)
+
+    @property
+    def is_unsigned(self) -> bool:
+        """An i1 counts: true is 1."""
+        return self.dtype.name.startswith(("uint", "bool"))
+
+    @property
+    def real(self) -> "Type":
+        """That of a complex number's two parts. Any other type is its own."""
+        return (
+            Type(self.element.removeprefix("complex<").removesuffix(">"))
+            if self.is_complex
+            else self
+        )
 
     @property
     def static_shape(self) -> tuple[int, ...]:

@@ -33,6 +33,8 @@ def bind(function: Function, given: Sequence[Any]) -> list[Array]:
 def _converted(name: str, array: Array, type: Type) -> Array:
     if array.dtype == type.dtype:
         return array
+    if type.is_complex and array.dtype.kind in "fc":
+        return numerics.cast(array, type.dtype)
     if array.dtype.kind not in "biuf" and array.dtype not in FLOATS:
         hint = "; save bf16 and FP8 as float32" if array.dtype.kind == "V" else ""
         raise ArgumentTypeError(

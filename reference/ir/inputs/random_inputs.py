@@ -93,10 +93,16 @@ def _draw(
         values = rng.uniform(*within, shape)
     elif type.is_float and set(type.shape) <= {1}:  # one number is a scale
         values = rng.uniform(0.05, 0.25, shape)
+    elif type.is_complex:  # a rotation, as in a rotary embedding
+        values = np.exp(1j * rng.uniform(-np.pi, np.pi, shape))
     elif type.is_float:
         values = rng.standard_normal(shape, np.float32)
     elif type.bits == 1 or (type.bits <= 8 and not within):  # a mask
         values = rng.random(shape, np.float32) < 0.6
+    elif not within and len(shape) == 2 and shape[1] > 1:
+        # A tokenizer's `attention_mask`: each row is ones, and then zeros for its padding.
+        lengths = rng.integers((shape[1] + 1) // 2, shape[1], (shape[0], 1), endpoint=True)
+        values = np.arange(shape[1]) < lengths
     else:  # a length, an index or a size
         low, high = (min(n, 2 ** (type.bits - 1) - 1) for n in within or DEFAULT_LENGTHS)
         values = rng.integers(low, high, shape, endpoint=True)

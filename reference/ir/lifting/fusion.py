@@ -1,4 +1,12 @@
-"""`Fusion`: one fused op, written input by input."""
+"""`Fusion` collects the inputs of one fused op, in the order in which they apply:
+
+    %out = attnladder.attention "b=8 m=4 n=16 d=64 e=64"
+        query %q "b m d"  key %k "b/4 n d"  value %v "b/4 n e"     from `add`
+        multiply %scale  causal 0 plus %past                       from `add_steps`
+        -> out "b m e"
+
+`dialects/fused/fused_spec.py` says what each word means.
+"""
 
 import math
 from dataclasses import dataclass, field

@@ -56,7 +56,10 @@ class IreeAttention:
         return match_scores(Tensor(yielded, self._layout(loops)), passed)[1]
 
     def region_differs_from_irees(self) -> bool:
-        """IREE shows the region scores in other units. Only scalings and -inf do not notice."""
+        """IREE hands its score region the scores times log2(e), and we do not.
+
+        That matters unless the region only scales them, or masks them with -inf.
+        """
         if iree_spec.log_base_factor(self.op) == 1 and self.op.operands[0].type.dtype not in FP8:
             return False
         try:

@@ -3,6 +3,7 @@
 What comes before and after stays in the interpreter. `__init__.py` says how the search goes.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +19,7 @@ from attnladder.reference.ir.lifting.fusion import Fusion
 from attnladder.reference.ir.lifting.inlining import inlined
 from attnladder.reference.ir.lifting.iree_ops import IreeAttention
 from attnladder.reference.ir.lifting.node_graph import Graph
+from attnladder.reference.ir.lifting.nodes import Node
 from attnladder.reference.ir.lifting.products import fuse_products
 from attnladder.reference.ir.lifting.tracing import Tensor
 from attnladder.reference.ir.ops.definition import Role
@@ -28,19 +30,24 @@ IREE_OPS = (iree_spec.ATTENTION, iree_spec.ONLINE_ATTENTION)
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """One attention, before and after. Each block takes values that the source computes."""
+    """One lifted attention: the ops that lifting replaced, and those that it put in their place.
+
+    Each `Block` is a list of ops that can run alone, on values that the source function computes.
+    """
 
     fused: Op
-    before: Block  # the source's own ops, as far as the fused op stands for them
-    after: Block  # the new ops that compute its operands, which it yields
-    feeding: set[Op]  # ops in the regions of `before` that only compute the attention's inputs
-    precision: Precision  # where the ops of `before` round
+    original_ops: Block  # those that the fused op stands for
+    operand_ops: Block  # the new ops that make the fused op's operands, which it yields
+    feeding: set[
+        Op
+    ]  # ops in the regions of `original_ops` that only compute the attention's inputs
+    precision: Precision  # where `original_ops` round
     log_base_factor: float = 1.0  # they multiply each logit by this before they round it
     rounds_lse: bool = False  # whether they compute the probabilities as exp(logits - lse)
 
     @property
     def is_fused_as_written(self) -> bool:
-        return self.before.ops[0].name == fused_op.ATTENTION
+        return self.original_ops.ops[0].name == fused_op.ATTENTION
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ def lift_attention(function: Function, *, only_unfused: bool = False) -> Lifted:
     lifted = Lifted(source, replace(source, body=body), originals)
     graph = Graph(lifted.function)
 
+    # Find each attention. Nothing changes yet, so that every search sees the same graph.
     fusions: list[tuple[Fusion, Block]] = []
     for block, op in [(each, op) for each in graph.blocks for op in each.ops]:
         try:
@@ -71,11 +79,14 @@ def lift_attention(function: Function, *, only_unfused: bool = False) -> Lifted:
         except Obstacle as obstacle:
             lifted.obstacles.append(str(obstacle))
         except (AttnladderError, MemoryError, RecursionError) as error:  # too large, or too deep
-            lifted.obstacles.append(f"{op.location}: {op.name} cannot be followed back: {error}")
+            lifted.obstacles.append(
+                f"{op.location}: {op.written_as} cannot be followed back: {error}"
+            )
         if op.name == fused_op.ATTENTION:  # as `opt` printed it
             before = _alone([originals[op]], originals[op].results, op)
             lifted.sites.append(Site(op, before, _alone([], op.operands, op), set(), Precision()))
 
+    # Replace each with its fused op.
     for fusion, block in fusions:
         op = _place(fusion, block)
         own = [each for each in source.body.walk() if copies[each] in fusion.ops]
@@ -84,13 +95,15 @@ def lift_attention(function: Function, *, only_unfused: bool = False) -> Lifted:
         feeding = {originals[each] for each in fusion.feeding}
         rounding = fusion.precision, fusion.log_base_factor, fusion.rounds_lse
         lifted.sites.append(Site(op, before, after, feeding, *rounding))
+    # Clean up the ops that nothing reads any more.
     for block in reversed(graph.blocks):
         if block.ops:
             remove_unused(block)
     live = set(body.walk())
     lifted.sites[:] = [site for site in lifted.sites if site.fused in live]
-    if not lifted.sites and not lifted.obstacles:
-        lifted.obstacles.extend(map(str, _interruptions(graph)))
+    if not lifted.obstacles:
+        fused = {op for fusion, _ in fusions for op in fusion.ops} if lifted.sites else None
+        lifted.obstacles.extend(map(str, _interruptions(graph, live, fused)))
     return lifted if lifted.sites else replace(lifted, function=function)
 
 
@@ -142,8 +155,24 @@ def _place(fusion: Fusion, body: Block) -> Op:
     return new
 
 
-def _interruptions(graph: Graph) -> Iterator[Obstacle]:
-    """Where a softmax leads to a product, but not as attention's does."""
+def _elements(node: Node) -> int:
+    """Along its static axes."""
+    return math.prod(size or 1 for size in node.shape)
+
+
+def _interruptions(graph: Graph, live: set[Op], fused: set[Op] | None) -> Iterator[Obstacle]:
+    """Where a softmax leads to a product, but not as attention's does.
+
+    Beside the ops that were `fused`, a model may have softmaxes that are no attention, such as a
+    router's. So there, only one that has as many elements as the product's operand counts.
+    """
+    softmaxes = {
+        (node.product, _elements(node))
+        for node in graph.nodes.values()
+        if node.owner not in (fused or ())
+        and node.since_product & {Role.SOFTMAX, Role.EXP}
+        and Tensor.numbered(node).source().role in (Role.SOFTMAX, Role.EXP)
+    }
     in_between = "stands between the softmax and the product with V"
     reasons = {Role.DIVIDE: "does not divide each row's weights by their sum"}
     undivided = "gives weights that their sum does not divide, as in a decomposed online softmax"
@@ -151,5 +180,10 @@ def _interruptions(graph: Graph) -> Iterator[Obstacle]:
     for node in graph.nodes.values():
         for operand in node.operands if node.role is Role.MATMUL else ():
             if operand.since_product & {Role.SOFTMAX, Role.REDUCE_MAX} and operand.product:
+                is_scores = (
+                    node.owner in live and (operand.product, _elements(operand)) in softmaxes
+                )
+                if fused is not None and (node.owner in fused or not is_scores):
+                    continue
                 between = Tensor.numbered(operand).unrounded_source().node
                 yield Obstacle(between.op, reasons.get(between.role, in_between))

@@ -5,8 +5,9 @@ condition for keeping key `j` in row `i` then reads
 
     row_step * i + key_step * j + offset >= 0
 
-with an offset that varies over batches and heads alone, the two steps say which edge it is. A mask
-that is one constant is compared with the band that its outermost visible keys span.
+with an offset that varies over batches and heads alone, the two steps say which edge it is: (1, -1)
+is causal, (-1, 1) a window, and (0, -1) a `kv_len`. If the mask is a constant array, we find the
+narrowest band around its True entries, and use that if the two are equal.
 """
 
 import math
@@ -77,6 +78,12 @@ def _from_ops(condition: Tensor, keeps: bool, loops: Loops, depth: int) -> list[
         return None
     if role is Role.CAST and _is_boolean(condition.operand(0)):
         return of_operand(0, keeps)
+    if (
+        role in (Role.EQUAL, Role.NOT_EQUAL)
+        and node.operands[1].number == 0
+        and _is_boolean(condition.operand(0))
+    ):
+        return of_operand(0, keeps == (role is Role.NOT_EQUAL))
     if role is Role.SELECT:
         when_set, when_clear = (branch.number for branch in node.operands[1:])
         if None not in (when_set, when_clear) and bool(when_set) != bool(when_clear):

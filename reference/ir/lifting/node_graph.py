@@ -57,6 +57,6 @@ def _reduced_sizes(operands: list[Node], maps: list[Axes]) -> Shape:
     sizes: dict[int, int | None] = {}
     for operand, axes in zip(operands, maps, strict=True):
         for axis, size in zip(axes, operand.shape, strict=True):
-            if axis is not None and axis < 0 and sizes.get(axis) is None:
+            if axis is not None and axis < 0 and sizes.get(axis) is None:  # see `Axes`
                 sizes[axis] = size
     return tuple(sizes[axis] for axis in sorted(sizes, reverse=True))

@@ -16,8 +16,11 @@ from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.ops.definition import Axes, Role
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 
-MOVE = Role.TRANSPOSE  # here also a broadcast: any view that `Axes` can describe
+# Three kinds of node only move elements. A MOVE transposes or repeats them, as its `maps` say. A
+# RESHAPE regroups the axes. A VIEW is any other, such as a slice, and has to be tried to be known.
+MOVE = Role.TRANSPOSE
 VIEWS = (MOVE, Role.RESHAPE, Role.VIEW)
+_UNKNOWN = (Role.OTHER, Role.EQUAL, Role.NOT_EQUAL, Role.IS_NAN, Role.IS_FINITE, Role.ABS)
 MAX_FOLDED = 1 << 24  # elements of a constant that is computed while lifting
 
 
@@ -41,11 +44,11 @@ class Node:
         self.is_constant: bool = self.foldable and all(
             each.is_constant and None not in each.shape for each in self.operands
         )
-        # Three facts spare the search from walking the graph again for each candidate:
-        self.lead: Node | None = None  # the operand by which the way leads back to a product
-        self.product: Node | None = None  # the nearest product of matrices on that way
+        # These are cached, so that the search need not walk the graph again for each candidate.
+        self.lead: Node | None = None  # the operand that depends on a product of matrices
+        self.product: Node | None = None  # the nearest such product, from lead to lead
         self.since_product: set[Role] = {self.role}  # the roles of all nodes after any product
-        self.is_indirect: bool = False  # whether that way passes an op whose role we do not know
+        self.is_indirect: bool = False  # whether an op of unknown role lies between the two
         if self.role is Role.MATMUL:
             self.product = self
             return
@@ -53,7 +56,7 @@ class Node:
         if candidates := [each for each in self.operands if each.product]:
             self.lead = min(candidates, key=lambda each: each.is_indirect)
             self.product = self.lead.product
-            self.is_indirect = self.lead.is_indirect or self.role is Role.OTHER
+            self.is_indirect = self.lead.is_indirect or self.role in _UNKNOWN
 
     @property
     def shape(self) -> Shape:
@@ -64,7 +67,10 @@ class Node:
         return self.type.dtype
 
     def axes(self, index: int) -> Axes:
-        """For each axis of an operand, the axis of this node that it follows."""
+        """For each axis of an operand, the axis of this node that it follows.
+
+        A negative one is not counted from the end: -1 is the first summed axis, -2 the next.
+        """
         if self.maps is not None:
             return self.maps[index]
         rank = len(self.shape)

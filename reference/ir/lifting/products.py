@@ -27,7 +27,13 @@ from attnladder.reference.ir.lifting.fusion import Fusion, loop_names
 from attnladder.reference.ir.lifting.node_graph import Graph
 from attnladder.reference.ir.lifting.nodes import Node
 from attnladder.reference.ir.lifting.score_steps import Step, match_scores
-from attnladder.reference.ir.lifting.softmax import Softmax, division, require_neutral_start
+from attnladder.reference.ir.lifting.softmax import (
+    Softmax,
+    before_slice,
+    division,
+    require_neutral_start,
+    scores_and_sink,
+)
 from attnladder.reference.ir.lifting.tracing import Tensor, is_one_number
 from attnladder.reference.ir.ops.definition import Role
 from attnladder.reference.ir.rewriting.rules import Obstacle
@@ -88,7 +94,7 @@ def _name_loops(result: Tensor, product: Tensor, side: int) -> list[str]:
     letters = [V_DIM if axis in columns else BATCH for axis in range(len(shape))]
     if rows:
         letters[rows[-1]] = QUERIES
-    # An axis of length 1 has no loop to be known by. Where the letter is missing, it takes that.
+    # With one query, or a head size of 1, no axis has that letter yet. The usual axis gets it.
     for axis, letter in (-1, V_DIM), (-2, QUERIES):
         if letter not in letters and len(shape) > 1 and shape[axis] == 1:
             letters[axis] = letter
@@ -122,16 +128,21 @@ def _fuse(last: Node, names: list[str], side: int, graph: Graph) -> Fusion | Non
     if second is None or last.owner is None:
         return None
     keys, all_keys, keys_layout = _inner_loop(KEYS, second.node)
-    softmax = Softmax(all_keys, list(after) if total else [])
     between: list[Node] = []
     probs = second.operand(side, keys_layout).unrounded_source(between)
+    with_sink = None if total else before_slice(probs, all_keys)
+    if with_sink:
+        probs = with_sink[0].unrounded_source(between)
+    softmax = Softmax(with_sink[1] if with_sink else all_keys, list(after) if total else [])
     logits = softmax.of_weights(probs, total) if total else softmax.of_probs(probs)
     if logits is None:
         return None
+    scores: list[Node] = []
+    logits, sink = softmax.unshifted(logits, scores), None
+    if with_sink:
+        logits, sink = scores_and_sink(logits, softmax.keys, all_keys, with_sink[2], scores)
     if logits.node.product is None:
         raise Obstacle(probs.node.op, "is not applied to a product of Q and K")
-
-    scores: list[Node] = []
     first, steps = match_scores(logits, scores)
     require_neutral_start(first.node)
     require_neutral_start(second.node)
@@ -152,13 +163,18 @@ def _fuse(last: Node, names: list[str], side: int, graph: Graph) -> Fusion | Non
     for kind, tensor in (Kind.QUERY, q), (Kind.KEY, k), (Kind.VALUE, v):
         fusion.add(kind, tensor)
     if softmax.in_base_2:
+        if sink:
+            raise Obstacle(probs.node.op, "has a sink, and works in base 2")
         ln_2 = sums.literal(np.asarray(math.log(2)), "f64", last.op)
         steps.append(Step(Kind.MULTIPLY, last.op, ln_2))
     fusion.add_steps([*q_scaling, *k_scaling, *steps])
+    if sink:
+        fusion.add(Kind.SINK, sink)
     fusion.results = [Clause(Kind.OUT, last.value, result.layout)]
     fusion.rounds_lse = softmax.rounds_lse
     fusion.ops = {node.owner for node in path if node.owner}
-    statistics.find(fusion, softmax, first.node, graph)
+    if not sink:
+        statistics.find(fusion, softmax, first.node, graph)
 
     precision = _precision(
         scores, steps, softmax, between, [*first.node.operands, *second.node.operands]
@@ -225,7 +241,7 @@ def _precision(
         return coarsest(accumulator, *(node.dtype for node in nodes if node.type.is_float))
 
     narrowings = sum(node.role is Role.CAST and not node.is_exact_cast for node in scores)
-    arithmetic = sum(step.kind in SCALINGS + BIASES for step in steps)
+    arithmetic = sum(step.kind in SCALINGS + BIASES for step in steps) + 2 * softmax.is_shifted
     own = [node for node in softmax.nodes if node not in scores]  # the two lists overlap
     # An lse that is subtracted is as large as the logits, and is rounded twice in its own type.
     return Precision(

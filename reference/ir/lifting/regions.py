@@ -1,8 +1,17 @@
 """The scalar ops in a region, as nodes on whole tensors.
 
-A `linalg.generic` runs its region at each point of a nest of loops. So a scalar in the region is
-really a tensor with an axis for each loop, and `arith.mulf` there is a node like any other product
-of two tensors. `outlined` goes the other way, from such a node to an op that makes that tensor.
+A `linalg.generic` is a nest of loops, and its region is the loops' body. This one is NumPy's
+`out = a * b[:, None]`:
+
+    linalg.generic {indexing_maps = [(i, j) -> (i, j), (i, j) -> (i), (i, j) -> (i, j)]}
+        ins(%a, %b) outs(%out) {
+      ^bb0(%x: f32, %y: f32, %old: f32):      // a[i, j], b[i] and out[i, j]
+        %z = arith.mulf %x, %y
+        linalg.yield %z                       // the new out[i, j]
+    }
+
+So a scalar in the region, such as `%z`, is really a tensor with an axis for each loop, and becomes
+a node like any other. `outlined` goes the other way, from such a node to an op that makes it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +28,12 @@ from attnladder.reference.ir.ops.indices import INDEX
 from attnladder.reference.ir.rewriting.builder import Builder
 from attnladder.reference.ir.rewriting.rules import Obstacle
 
-_REDUCTIONS = {Role.ADD: Role.REDUCE_SUM, Role.MAXIMUM: Role.REDUCE_MAX}
+_REDUCTIONS = {
+    Role.ADD: Role.REDUCE_SUM,
+    Role.MAXIMUM: Role.REDUCE_MAX,
+    Role.OR: Role.REDUCE_ANY,
+    Role.AND: Role.REDUCE_ALL,
+}
 
 
 @dataclass

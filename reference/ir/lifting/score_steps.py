@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from attnladder.reference.ir.core.ssa import Op
-from attnladder.reference.ir.dialects.fused.fused_spec import MASKS, SCALINGS, Kind
+from attnladder.reference.ir.dialects.fused.fused_spec import BATCH, MASKS, SCALINGS, Kind
 from attnladder.reference.ir.lifting.nodes import VIEWS, Node
 from attnladder.reference.ir.lifting.tracing import Tensor, is_one_number
 from attnladder.reference.ir.ops.definition import Role
@@ -77,8 +77,14 @@ def _steps(scores: Tensor, position: int) -> list[Step]:
 
 
 def _scaling(step: Step) -> Step:
-    if step.kind in SCALINGS and step.operand and not is_one_number(step.operand):
-        raise Obstacle(step.op, "scales the scores by a whole tensor, not by one number")
+    factor = step.operand
+    if (
+        step.kind in SCALINGS
+        and factor
+        and not is_one_number(factor)
+        and any(loop[0] != BATCH for loop in factor.source().loops)
+    ):
+        raise Obstacle(step.op, "scales the scores by a whole tensor, not by one number a head")
     return step
 
 

@@ -33,7 +33,7 @@ def find(fusion: Fusion, softmax: Softmax, product: Node, graph: Graph) -> None:
             found[node] = Clause(Kind.LSE, node.value, tensor.layout)
             if source.node.owner is node.owner:  # the op that adds, and not a later view of it
                 ops.update(each.owner for each in passed if each.owner)
-        elif source in (row_max, row_sum):
+        elif source in (row_max, row_sum) and source.role is not Role.SELECT:  # a guarded max
             kind = Kind.ROW_MAX if source == row_max else Kind.ROW_SUM
             found[node] = Clause(kind, node.value, tensor.layout)
     # These are the values that the fused ops make and that other ops read.

@@ -1,4 +1,4 @@
-"""Warning of rows whose scores the module's own rounding swallows.
+"""Warn when adding a huge bias rounds a row's scores away.
 
 A model masks a padded row by adding -65504 to every score. In f16 the sums are then all equal, and
 the module as written gives the plain mean of V. A kernel adds in f32, where the scores survive, and

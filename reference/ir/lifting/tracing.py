@@ -7,6 +7,10 @@ back keeps a layout, which says how the attention's loops index each earlier ten
     %wide  = broadcast    "b/4 b%4 n d"
     %heads = reshape      "b n d"
     %kt    = transpose    "b d n"        as the product of Q and K reads it
+
+Each word of a layout indexes one axis, and `b/4` is `b // 4`. The loop `b` runs over batches and
+heads together, `m` over queries, `n` over keys, and `d` and `e` over the head sizes of K and V.
+`dialects/fused/layouts.py` has the whole notation.
 """
 
 from __future__ import annotations
@@ -24,6 +28,7 @@ from attnladder.reference.ir.ops.definition import Axes, Role
 
 # The number that leaves the other operand as it is. TOSA has no broadcast, and adds zeros instead.
 _NEUTRAL = {Role.ADD: 0, Role.MULTIPLY: 1, Role.MAXIMUM: -math.inf}
+_NEUTRAL_BITS = {Role.AND: 1, Role.OR: 0}
 
 
 class Tensor(NamedTuple):
@@ -58,6 +63,7 @@ class Tensor(NamedTuple):
         def follow(axis: int | None, size: int | None) -> Axis:
             if axis is None or size == 1:
                 return ()
+            # A negative axis is one that the node sums over, and so its result lacks.
             return self.layout[axis] if axis >= 0 else reduced[-1 - axis]
 
         return Tensor(operand, tuple(map(follow, axes, operand.shape)))
@@ -96,10 +102,11 @@ class Tensor(NamedTuple):
         if node.role is Role.RESHAPE:
             layout = self._before_reshape()
             return None if layout is None else Tensor(node.operands[0], layout)
-        if node.role in _NEUTRAL:
+        neutral = _NEUTRAL_BITS if node.type.element == "i1" else _NEUTRAL
+        if node.role in neutral:
             for kept, other in (0, 1), (1, 0):
                 same_type = node.operands[kept].dtype == node.dtype
-                if same_type and node.operands[other].number == _NEUTRAL[node.role]:
+                if same_type and node.operands[other].number == neutral[node.role]:
                     return self.operand(kept)
         return None
 

@@ -38,8 +38,9 @@ def on_tensors(function: Function) -> Function:
     if not any(op.name in hal.OPS for op in function.body.walk()):
         return function
     body = _Unwrapper(function).body()
-    stale = (ARGUMENT_ATTRIBUTES, RESULT_ATTRIBUTES)
-    attributes = {name: each for name, each in function.attributes.items() if name not in stale}
+    # `iree.abi.model` and its like describe the fences and views that are now gone.
+    stale = (ARGUMENT_ATTRIBUTES, RESULT_ATTRIBUTES, "iree.abi.", "iree.reflection")
+    attributes = {name: x for name, x in function.attributes.items() if not name.startswith(stale)}
     return replace(function, body=body, attributes=attributes)
 
 

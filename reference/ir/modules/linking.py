@@ -3,7 +3,7 @@
 from attnladder.reference.ir.core.attributes import CALLEE, GLOBAL, Symbol
 from attnladder.reference.ir.core.ssa import Function, Op
 from attnladder.reference.ir.core.types import same_types, types_text
-from attnladder.reference.ir.errors import IRError, UnsupportedIR
+from attnladder.reference.ir.errors import Invalid, IRError, UnsupportedIR
 from attnladder.reference.ir.modules.boundary import on_tensors
 from attnladder.reference.ir.modules.module_parser import Entry
 from attnladder.reference.ir.text.lexer import MAX_NESTING
@@ -20,6 +20,13 @@ class Linker:
         self._depth(entry)
         assert isinstance(entry.content, Function)
         return entry.content
+
+    def named(self, user: Entry, name: str) -> Function:
+        """The function that an attribute of one of `user`'s ops names."""
+        entry = user.scope.get(name)
+        if entry is None or not entry.is_function:
+            raise Invalid(f"@{name} is not a function")
+        return self.linked(entry)
 
     def _depth(self, entry: Entry) -> int:
         if entry not in self._depths:

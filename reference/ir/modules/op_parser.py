@@ -4,6 +4,7 @@ An op that we cannot run is left out, and its results stand for the reason. An o
 is left out in turn, so the reason surfaces only if it reaches the end of the function.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,12 +20,16 @@ from attnladder.reference.ir.text import forms
 from attnladder.reference.ir.text.parser import Parser
 from attnladder.reference.ir.text.skipping import OP_NAME, skip_op
 
+# The torch dialect spells ONNX's ops so, and those of ATen that it has no op for.
+_OPERATOR = re.compile(r'torch\.operator\s*+"([\w.]{1,100})"')
+_IN_PLACE = re.compile(r"torch\.aten\.\w*[^_]_(\.\w+)?")  # such as `add_.Tensor`
+
 
 class LeftOut(NamedTuple):
     name: str
     reason: UnsupportedIR
     has_results: bool
-    stores: bool  # to a global, itself or in a region
+    stores: bool  # to a global, itself or in a region, or into one of its operands
 
 
 class OpParser(Parser):
@@ -100,6 +105,7 @@ class OpParser(Parser):
             for each, _ in groups:
                 self._define(each, reason, start)
             stores = self.text.find("global.store", at_name, self.consumed) >= 0
+            stores |= _IN_PLACE.fullmatch(name) is not None
             self.left_out.append(LeftOut(name, reason, bool(groups), stores))
             return self.left_out[-1]
         if (named := sum(count for _, count in groups)) not in (0, len(op.results)):
@@ -113,12 +119,14 @@ class OpParser(Parser):
     @property
     def op_name(self) -> str:
         """The full name of the op at the current token."""
+        if operator := self.ahead(_OPERATOR):
+            return operator[1]
         name = self.token.text.strip('"')
         return f"func.{name}" if name in ("return", "call") else name
 
     def op(self) -> Op:
         """One checked op, from its name on."""
-        op = Op(self.op_name, self.location())
+        op, is_operator = Op(self.op_name, self.location()), bool(self.ahead(_OPERATOR))
         if op.name not in self.ops:
             if self.cut_off or not self.ahead(OP_NAME):
                 raise self.expected("an op")
@@ -126,6 +134,8 @@ class OpParser(Parser):
         definition = self.ops[op.name]
         self.unsupported, self._terminated = None, definition.terminated
         try:
+            if is_operator:  # its name follows in quotes, as in the generic form
+                self.take()
             (forms.generic if self.take().kind == "string" else definition.syntax)(self, op)
             self.skip_location()
             _normalise(op, definition)

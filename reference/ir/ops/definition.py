@@ -45,11 +45,16 @@ class Role(Enum):
     EXP = auto()
     EXP2 = auto()
     LOG = auto()
+    ABS = auto()
     TANH = auto()
     GREATER = auto()
     GREATER_OR_EQUAL = auto()
     LESS = auto()
     LESS_OR_EQUAL = auto()
+    EQUAL = auto()
+    NOT_EQUAL = auto()  # which NaN is, even to itself
+    IS_NAN = auto()  # any of its operands
+    IS_FINITE = auto()
     NOT = auto()
     AND = auto()
     OR = auto()
@@ -60,6 +65,8 @@ class Role(Enum):
     REDUCE_SUM = auto()
     SOFTMAX = auto()
     MATMUL = auto()
+    REDUCE_ANY = auto()  # these two are found only in regions
+    REDUCE_ALL = auto()
     ATTENTION = auto()
 
 
@@ -170,5 +177,5 @@ def require_float(*values: Value) -> None:
 
 def require_integer(*values: Value) -> None:
     for value in values:
-        if value.type.is_float:
+        if not value.type.is_integer:
             raise Invalid(f"it needs an integer where it has {value.type.element}")

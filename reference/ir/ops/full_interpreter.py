@@ -144,13 +144,15 @@ class Interpreter:
 
     def rounded(self, array: Array, type: Type) -> Array:
         """The array as a value of this type holds it. In float64, floats are not rounded."""
-        return numerics.cast(array, F64 if self.in_float64 and type.is_float else type.dtype)
+        if self.in_float64 and not type.is_integer:
+            return numerics.cast(array, F64 if type.is_float else np.dtype(np.complex128))
+        return numerics.cast(array, type.dtype)
 
     def widened(self, array: Array) -> Array:
         """The array in the type to compute in. As in hardware, that is at least f32, or a byte."""
         if array.dtype in FLOATS:
             return numerics.cast(array, F64 if self.in_float64 or array.dtype == F64 else F32)
-        return array if array.dtype.kind in "biu" else numerics.cast(array, np.dtype(np.int8))
+        return array if array.dtype.kind in "biuc" else numerics.cast(array, np.dtype(np.int8))
 
 
 def pointwise(function: Callable[..., object]) -> Callable[..., Array]:

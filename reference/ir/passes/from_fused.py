@@ -41,13 +41,15 @@ def restated(builder: Builder, op: Op, loops: FusedLoops) -> Attention:
     of_iree = Kind.OUT, Kind.KEEP_IF_ODD, *fused_spec.STATE
     if any(step.kind in of_iree for step in steps) or fused_spec.LOG_BASE in op.attributes:
         raise Obstacle(op, "stays: it stands for one of IREE's ops, which the pass takes as it is")
+    if any(step.kind is Kind.SINK for step in steps):
+        raise Obstacle(op, "stays: IREE's op has no sinks")
     type = max(F32, *map(element_type, op.results), key=lambda type: type.bits)
 
     # IREE's op rounds the scaled Q to Q's type, and P to V's, so those must not be too narrow.
     wide = element_type(op.result) if op.result.type.bits >= 16 else F32
     q, k, v = (_as_floats(builder, loops.tensor(clause), wide) for clause in matrices)
 
-    scalings = list(takewhile(lambda step: step.kind in fused_spec.SCALINGS, steps))
+    scalings = list(takewhile(_scales_by_one_number, steps))
     steps, scale = steps[len(scalings) :], builder.constant("%one", 1, type)
     for step in scalings:
         number = builder.cast(_element(builder, loops.tensor(step).value, []), type)
@@ -67,6 +69,10 @@ def restated(builder: Builder, op: Op, loops: FusedLoops) -> Attention:
     if attention.inner_groups != tuple(map(loops.named, summed_over)):
         raise Obstacle(op, "stays: it repeats Q, K or V in a way that IREE's maps cannot express")
     return replace(attention, region=_region(builder, attention, loops, steps))
+
+
+def _scales_by_one_number(step: Clause) -> bool:
+    return step.kind in fused_spec.SCALINGS and not any(step.layout)
 
 
 def _as_floats(builder: Builder, tensor: Indexed, wide: Type) -> Indexed:

@@ -17,7 +17,7 @@ class Obstacle(Exception):
     """An op that stands in the way of a pass."""
 
     def __init__(self, op: Op, reason: str) -> None:
-        super().__init__(f"{op.location}: {op.name} {reason}")
+        super().__init__(f"{op.location}: {op.written_as} {reason}")
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,11 @@ def dense_array(literal: str, type: Type) -> Array:
         if not re.fullmatch(r'"0x(?:[0-9a-fA-F]{2})*+"', literal):
             raise Invalid('a string in `dense` must be pairs of hex digits after "0x"')
         return from_bytes(bytes.fromhex(literal[3:-1]), type)
+    if type.is_complex:  # each is `(real, imaginary)`, so the parts are one more axis
+        pairs = literal.replace("(", "[").replace(")", "]")
+        is_one = literal.lstrip().startswith("(")
+        parts = dense_array(pairs, Type(type.real.element, (2,) if is_one else (*shape, 2), True))
+        return _filling(numerics.contiguous(parts).view(dtype), shape)
     literal = " ".join(re.sub(r"//[^\n]*|[\ufeff\u200b]", "", literal).split())
     texts = [text.replace("- ", "-") for text in map(str.strip, _ELEMENT.findall(literal)) if text]
     skeleton = _ELEMENT.sub("0", literal.replace(" ", ""))
@@ -84,6 +89,8 @@ def from_bytes(data: bytes, type: Type) -> Array:
     shape, itemsize = type.static_shape, type.dtype.itemsize
     count = math.prod(shape)
     patterns: Array
+    if type.is_complex and len(data) in (itemsize, count * itemsize):
+        return _filling(np.frombuffer(data, type.dtype), shape)
     if type.bits == 1 and len(data) == (count + 7) // 8:  # older MLIR packs eight to a byte
         patterns = np.unpackbits(np.frombuffer(data, np.uint8), count=count, bitorder="little")
     elif len(data) in (itemsize, count * itemsize):

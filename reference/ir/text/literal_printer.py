@@ -34,6 +34,8 @@ def element(value: Array) -> str:
     """One number, as an array without axes."""
     if value.dtype == np.bool_:
         return "true" if value else "false"
+    if value.dtype.kind == "c":
+        return f"({element(value.real)}, {element(value.imag)})"
     if value.dtype not in FLOATS:
         return str(int(value))
     with np.errstate(all="ignore"):
@@ -49,8 +51,8 @@ def dense(data: Array, bits: int) -> str:
     """What stands in `dense<...>`."""
     if not data.size:
         return ""
-    patterns = numerics.stored(data).view(f"u{data.itemsize}")
-    if patterns.min() == patterns.max():
+    patterns = numerics.stored(data).view(f"V{data.itemsize}")
+    if (patterns == patterns.flat[0]).all():
         return element(data[(0,) * data.ndim + (...,)])
     if data.size > MOST_IN_DECIMAL and bits > 1:  # versions of MLIR disagree on i1 in hex
         return f'"0x{data.tobytes().hex().upper()}"'

@@ -18,7 +18,7 @@ SAMPLE_ROWS = 2 * TILE
 
 def _options(problem: Problem) -> dict[str, Any]:
     """All that lifting can set."""
-    names = "scale softcap causal window past_len kv_len mask bias out_dtype config"
+    names = "scale softcap causal window past_len kv_len mask bias sinks q_descale out_dtype config"
     return {name: getattr(problem, name) for name in names.split()}
 
 
@@ -28,7 +28,9 @@ def quantised(problem: Problem, dtype: DType) -> Problem:
     for name in "qkv":
         stored = getattr(problem, name)
         if stored.dtype != dtype:
-            stored, options[f"{name}_descale"] = quantization.quantize(stored, dtype, per="head")
+            stored, descale = quantization.quantize(stored, dtype, per="head")
+            earlier = options.get(f"{name}_descale")
+            options[f"{name}_descale"] = descale if earlier is None else descale * earlier
         options[name] = stored
     return Problem(**options)
 
@@ -53,4 +55,6 @@ def part_of(problem: Problem, part: Part) -> Problem:
     options["kv_len"] = problem.kv_len and problem.kv_len[-1]
     for name in "mask", "bias":
         options[name] = None if options[name] is None else np.asarray(options[name])[part]
+    for name, own in ("sinks", part[1]), ("q_descale", part[:2]):
+        options[name] = None if options[name] is None else np.asarray(options[name])[own]
     return Problem(problem.q[part], problem.k[part[:2]], problem.v[part[:2]], **options)

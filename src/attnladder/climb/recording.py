@@ -33,9 +33,9 @@ def recorded(lifted: Lifted, arguments: list[Array]) -> Iterator[tuple[Site, lis
     """The first and the last run of each attention. One in a branch not taken has none."""
 
     def sources(site: Site) -> list[Value]:
-        return [lifted.originals[value] for value in site.after.arguments]
+        return [lifted.originals[value] for value in site.operand_ops.arguments]
 
-    needs = {site: [*site.before.arguments, *sources(site)] for site in lifted.sites}
+    needs = {site: [*site.original_ops.arguments, *sources(site)] for site in lifted.sites}
     wanted = {value for values in needs.values() for value in values}
     latest: dict[Value, Array] = {}
     snapshots: dict[Site, list[dict[Value, Array]]] = {site: [] for site in needs}
@@ -44,7 +44,7 @@ def recorded(lifted: Lifted, arguments: list[Array]) -> Iterator[tuple[Site, lis
         if value in wanted:
             latest[value] = array
         for site in needs:
-            if value is site.before.ops[-2].result:
+            if value is site.original_ops.ops[-2].result:
                 snapshots[site][1:] = [{each: latest[each] for each in needs[site]}]
         return array
 
@@ -56,10 +56,13 @@ def recorded(lifted: Lifted, arguments: list[Array]) -> Iterator[tuple[Site, lis
     for site in needs:
         runs = []
         for values in snapshots[site]:
-            inputs = [values[value] for value in site.before.arguments]
-            operands = run(site.after, [values[value] for value in sources(site)])
+            inputs = [values[value] for value in site.original_ops.arguments]
+            operands = run(site.operand_ops, [values[value] for value in sources(site)])
             float64 = run(
-                site.before, inputs, unrounded=site.before.ops, rounded_anyway=site.feeding
+                site.original_ops,
+                inputs,
+                unrounded=site.original_ops.ops,
+                rounded_anyway=site.feeding,
             )
-            runs.append(Run(operands, run(site.before, inputs), float64))
+            runs.append(Run(operands, run(site.original_ops, inputs), float64))
         yield site, runs

@@ -34,13 +34,19 @@ class Call:
         batch = heads.choose_batch(
             q, k, v, dense, [x for kind, x in inputs if kind in fused_spec.EDGES]
         )
+        sinks = next((array for kind, array in inputs if kind is Kind.SINK), None)
+        if sinks is not None and batch:
+            sinks = sinks.reshape(batch, -1)
+            if not np.array_equal(sinks[1:], sinks[:-1], equal_nan=True):
+                batch = 1  # a kernel's batches share their sinks, so these all become heads
+            sinks = sinks.reshape(batch, -1)[0]
         q, k, v = heads.fold(q, batch), heads.fold_grouped(k, batch), heads.fold_grouped(v, batch)
         steps: list[Step] = []
         state = {}
         for kind, array in inputs:
             if kind in fused_spec.STATE:
                 state[kind] = heads.fold(array, batch)
-            elif kind is not Kind.OUT:
+            elif kind not in (Kind.OUT, Kind.SINK):
                 step = Step(kind, heads.fold_broadcast(array, batch) if array.ndim > 2 else array)
                 steps.append(
                     steps.pop()._replace(finite=step) if kind in fused_spec.FINITE else step
@@ -56,6 +62,7 @@ class Call:
         common: dict[str, Any] = {
             "out_dtype": out_dtype or (declared if not state or declared == F64 else F32),
             "config": fused_spec.config(op),
+            "sinks": sinks if batch else None,
         }
         options = score_options(steps) | mask_options(steps, q.shape[2], k.shape[2])
         self.problem = Problem(q, k, v, **options, **common)
@@ -63,7 +70,9 @@ class Call:
             steps, self.problem
         )
         if self.fills_count:
-            self.problem = Problem(**fused_fills.spelled_out(q, k, v, steps), **common)
+            only_out = list(self.dtypes) == [Kind.OUT] and sinks is None and k.size > 0
+            arguments = fused_fills.spelled_out(q, k, v, steps, may_shift=only_out and q.size > 0)
+            self.problem = Problem(**arguments, **common)
 
     def _inputs(self, given: list[tuple[Clause, Array]]) -> list[tuple[Kind, Array]]:
         """Each input as (*leading, rows, columns), with an edge's terms added up."""
@@ -78,8 +87,8 @@ class Call:
                 term = self._arranged(clause, array).reshape(-1, 1, 1).astype(np.int64)
                 term = term.clip(-MAX_TERM, MAX_TERM)
                 inputs.append((edge, offsets + (term if kind is Kind.PLUS else -term)))
-            elif kind is Kind.TANH:
-                inputs.append((kind, array))
+            elif kind is Kind.TANH or (kind in fused_spec.SCALINGS and not any(clause.layout)):
+                inputs.append((kind, numerics.reshape(array, ())))
             else:
                 array = array if kind in fused_spec.MASKS else _as_floats(array)
                 inputs.append((kind, self._arranged(clause, array)))

@@ -6,11 +6,13 @@ fill is taken for -inf only once the inputs prove that this changes no bit of a 
 
 import math
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 
 from attnladder.reference.core.formats import F64, Array
+from attnladder.reference.core.scores import finite_or_zero
 from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.dialects.fused.fused_scores import Step, kept, score_options, visible
 from attnladder.reference.ir.dialects.fused.fused_spec import BIASES, SCALINGS, Kind
@@ -23,9 +25,14 @@ def are_negligible(steps: Sequence[Step], problem: Problem) -> bool:
     """Whether no filled key has any weight. `problem` is the one that hides them."""
     # No logit lies further from 0 than the longest Q and K, and the largest biases, can take it.
     reach = problem.softcap or abs(problem.scale) * _longest(problem.q) * _longest(problem.k)
+    if problem.q_descale is not None and not problem.softcap:
+        reach *= float(np.abs(problem.q_descale).max(initial=0))
     fills = []
     for index, step in enumerate(steps):
-        later = abs(score_options([s for s in steps[index:] if s.kind in SCALINGS])["scale"])
+        scalings = score_options([s for s in steps[index:] if s.kind in SCALINGS])
+        if scalings["q_descale"] is not None and (step.kind in BIASES or step.finite):
+            return False
+        later = abs(scalings["scale"])
         if step.kind in BIASES:
             reach += later * float(np.abs(numerics.stored(step.array)).max(initial=0))
         if step.finite:
@@ -48,11 +55,16 @@ def _every_row_sees_a_key(problem: Problem) -> bool:
     )
 
 
-def spelled_out(q: Array, k: Array, v: Array, steps: Sequence[Step]) -> dict[str, Any]:
+def spelled_out(
+    q: Array, k: Array, v: Array, steps: Sequence[Step], *, may_shift: bool
+) -> dict[str, Any]:
     """A `Problem`'s arguments that give each filled key its weight.
 
     A penalty is a bias. A fill replaces the score, so it goes to a second copy of the keys, whose
     K is zero. Each row sees one copy of each key.
+
+    In a row of nothing but fills, those may be as large as -2e38, which no bound can see past. If
+    the op returns no statistic, it `may_shift` them to 0, and the softmax stays the same.
     """
     queries, keys = q.shape[2], k.shape[2]
 
@@ -79,6 +91,12 @@ def spelled_out(q: Array, k: Array, v: Array, steps: Sequence[Step]) -> dict[str
             bias = bias_after([Step(Kind.ADD, step.finite.array), hidden, *steps[index + 1 :]])
             filled = bias if filled is None else numerics.elementwise(np.maximum, filled, bias)
     if filled is not None:
+        # A module that goes on computing with its fills rounds them, and the bound must see that.
+        later = dropwhile(lambda step: not step.finite, steps)
+        if may_shift and not any(step.kind in BIASES + SCALINGS for step in later):
+            is_padding = numerics.stored(options["bias"]).max(-1, keepdims=True) == -np.inf
+            largest = finite_or_zero(numerics.stored(filled).max(-1, keepdims=True))
+            filled = numerics.elementwise(np.subtract, filled, np.where(is_padding, largest, 0))
         options["k"] = np.concatenate([k, np.zeros_like(k)], axis=2)
         options["v"] = np.concatenate([v, v], axis=2)
         halves = np.broadcast_arrays(

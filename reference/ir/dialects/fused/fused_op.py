@@ -52,6 +52,11 @@ def _verify(op: Op) -> None:
         if size is None and loop not in measurable:
             raise Invalid(f"no axis of Q, K or V gives the length of loop {loop}")
     _verify_order([clause.kind for clause in said.inputs], [each.kind for each in said.results])
+    capped = False
+    for clause in said.inputs:
+        if capped and clause.kind in spec.SCALINGS and any(clause.layout):
+            raise Invalid("a scale for each head must come before `tanh`")
+        capped |= clause.kind is Kind.TANH
     require_float(*op.results)
     require_integer(
         *(c.value for c in said.inputs if c.value and c.kind in (*spec.TERMS, Kind.KEEP_IF_ODD))
@@ -93,6 +98,10 @@ def _verify_order(inputs: list[Kind], results: list[Kind]) -> None:
             raise Invalid(f"`{kind}` must follow one of {', '.join(follows[kind])}")
         if kind is Kind.TANH and not set(inputs[3:index]) <= set(spec.SCALINGS):
             raise Invalid("only scalings may come before `tanh`")
+        if kind is Kind.SINK and (
+            index != len(inputs) - 1 or set(inputs) & set(spec.STATE) or len(results) > 1
+        ):
+            raise Invalid("a `sink` must be the last input of an op that returns only out")
     state = [kind for kind in inputs if kind in spec.STATE]
     if state and not tuple(state) == tuple(results) == spec.STATE:
         raise Invalid("with a state, it must take and return acc, row_max and row_sum")

@@ -27,24 +27,33 @@ class Step(NamedTuple):
 
 
 def score_options(steps: Sequence[Step]) -> dict[str, Any]:
-    """Scalings, tanh and biases as `softcap * tanh(scale * s / softcap) + bias`."""
+    """Scalings, tanh and biases as `softcap * tanh(scale * s / softcap) + bias`.
+
+    A scale for each head is what a kernel knows as Q's descale.
+    """
     scale, softcap = 1.0, 0.0
+    q_descale: Array | None = None
     bias: Array | None = None
     for kind, array, _ in steps:
         if kind is Kind.TANH:
             softcap = 1.0
         elif kind in SCALINGS:
-            number = array.astype(F64).reshape(())
-            factor = float(number if kind is Kind.MULTIPLY else 1 / number)
-            scale, softcap = scale * factor, softcap * factor
+            factor = np.asarray(
+                array.astype(F64) if kind is Kind.MULTIPLY else 1 / array.astype(F64)
+            )
+            if factor.size == 1:
+                scale, softcap = scale * factor.item(), softcap * factor.item()
+            else:
+                by_head = factor[..., 0, 0]
+                q_descale = by_head if q_descale is None else q_descale * by_head
             if bias is not None:
-                bias = numerics.elementwise(partial(np.multiply, factor, dtype=F64), bias)
+                bias = numerics.elementwise(partial(np.multiply, dtype=F64), factor, bias)
         elif kind in BIASES:
             term = array if kind is Kind.ADD else numerics.elementwise(np.negative, array)
             if bias is not None:
                 term = numerics.elementwise(partial(np.add, dtype=F64), bias, term)
             bias = term
-    return {"scale": scale, "softcap": softcap, "bias": bias}
+    return {"scale": scale, "softcap": softcap, "bias": bias, "q_descale": q_descale}
 
 
 def mask_options(steps: Sequence[Step], queries: int, keys: int) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class Kind(StrEnum):
     QUERY = auto()
     KEY = auto()
     VALUE = auto()
-    MULTIPLY = auto()  # the scores, by one number
+    MULTIPLY = auto()  # the scores, by one number or by one for each head
     DIVIDE = auto()
     TANH = auto()
     ADD = auto()  # a bias
@@ -52,6 +52,7 @@ class Kind(StrEnum):
     MINUS = auto()
     FILL = auto()  # the mask before it gives hidden keys this score, and not -inf
     PENALTY = auto()  # or adds this to their scores
+    SINK = auto()  # one more logit for each head, which has no row of V
     OUT = auto()  # as an input it is IREE's `outs`, which must have the result's sizes
     LSE = auto()
     ACC = auto()  # the online softmax's state: as inputs, that of earlier keys
@@ -72,8 +73,8 @@ WITHOUT_OPERAND = (Kind.TANH, *EDGES)
 # The letters of the loops behind a tensor's leading axes, its rows and its columns.
 MATRIX_LOOPS = {
     **dict.fromkeys(Kind, (BATCH, QUERIES, KEYS)),
-    **dict.fromkeys((*SCALINGS, Kind.TANH, Kind.PENALTY), ("", "", "")),
-    **dict.fromkeys(TERMS, (BATCH, "", "")),
+    **dict.fromkeys((Kind.TANH, Kind.PENALTY), ("", "", "")),
+    **dict.fromkeys((*SCALINGS, *TERMS, Kind.SINK), (BATCH, "", "")),
     **dict.fromkeys((Kind.LSE, *STATE), (BATCH, QUERIES, "")),
     **dict.fromkeys((Kind.OUT, Kind.ACC), (BATCH, QUERIES, V_DIM)),
     Kind.QUERY: (BATCH, QUERIES, DIM),

@@ -5,6 +5,7 @@ from attnladder.reference.ir.dialects.iree import (
     hal,
     iree_attention,
     iree_gather,
+    iree_scan,
     self_checks,
     util,
 )
@@ -14,6 +15,7 @@ OPS = {
     **hal.OPS,
     **iree_attention.OPS,
     **iree_gather.OPS,
+    **iree_scan.OPS,
     **self_checks.OPS,
     **util.OPS,
 }

@@ -19,8 +19,8 @@ from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.ops.indices import INDEX
 from attnladder.reference.ir.text.parser import Parser
 
-IMPORTS = ("hal.tensor.import", "torch_c.to_builtin_tensor")
-EXPORTS = ("hal.tensor.export", "torch_c.from_builtin_tensor")
+IMPORTS = ("hal.tensor.import",)
+EXPORTS = ("hal.tensor.export",)
 BARRIER = "hal.tensor.barrier"
 DIM, CONSTANT = "hal.buffer_view.dim", "hal.interface.constant.load"
 TIE_SHAPE, WORKGROUPS = "flow.dispatch.tie_shape", "flow.dispatch.workgroups"

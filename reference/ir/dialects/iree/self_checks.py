@@ -10,8 +10,10 @@ from attnladder.reference.ir.core import numerics
 from attnladder.reference.ir.core.attributes import Constant, Opaque
 from attnladder.reference.ir.core.ssa import Op
 from attnladder.reference.ir.core.types import Type, fits, shape_text
+from attnladder.reference.ir.dialects.upstream import arith
 from attnladder.reference.ir.dialects.upstream.func import show
 from attnladder.reference.ir.errors import Invalid
+from attnladder.reference.ir.ops.constraints import Constraints
 from attnladder.reference.ir.ops.definition import OpDefinition, require_float, require_integer
 from attnladder.reference.ir.ops.full_interpreter import Interpreter
 from attnladder.reference.ir.text.parser import Parser
@@ -115,6 +117,12 @@ def _parse_assert(parser: Parser, op: Op) -> None:
     op.attributes |= parser.dictionary()
 
 
+def _assert_sizes(constraints: Constraints, op: Op) -> None:
+    test = op.operands[0].producer
+    if test and test.name == "arith.cmpi" and arith.predicate(test) == "eq":
+        constraints.equate(*test.operands)
+
+
 def _assert(interpreter: Interpreter, op: Op, condition: Array) -> list[Array]:
     if interpreter.first_fault(condition == 0, condition) is not None:
         raise Invalid(str(op.attribute("msg")))
@@ -144,7 +152,12 @@ OPS = {
     "check.expect_all_true": _truth(wanted=True),
     "check.expect_false": _truth(wanted=False),
     "cf.assert": OpDefinition(
-        _assert, lambda op: require_integer(*op.operands), 1, syntax=_parse_assert, results=0
+        _assert,
+        lambda op: require_integer(*op.operands),
+        1,
+        syntax=_parse_assert,
+        results=0,
+        sizes=_assert_sizes,
     ),
     "vector.print": OpDefinition(show, lambda op: None, (0, 1), syntax=_parse_print, results=0),
 }

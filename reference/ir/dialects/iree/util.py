@@ -80,13 +80,13 @@ def _assume_sizes(constraints: Constraints, op: Op) -> None:
 
 
 def _parse_global(parser: Parser, op: Op) -> None:
-    """`private mutable @name {attributes} = value : type`, or `@name : type`"""
+    """`private mutable @name <properties> {attributes} = value : type`, or `@name : type`"""
     if parser.at("public", "private", "nested"):
         op.attributes["sym_visibility"] = parser.take().text
     if parser.accept("mutable"):
         op.attributes["is_mutable"] = UNIT
     op.attributes["sym_name"] = parser.symbol()
-    op.attributes |= parser.dictionary()
+    parser.attributes_into(op)
     if parser.accept(":"):
         op.attributes["type"] = parser.type()
     if parser.accept("="):

@@ -129,8 +129,8 @@ def require_broadcast(op: Op, values: Sequence[Value]) -> None:
 
 def require_number(*values: Value) -> None:
     for value in values:
-        if value.type.element == "i1":
-            raise Invalid("it works on numbers, not on i1")
+        if value.type.element == "i1" or value.type.is_complex:
+            raise Invalid(f"it works on numbers, not on {value.type.element}")
 
 
 def elementwise(
@@ -209,8 +209,8 @@ def product(interpreter: Interpreter, op: Op, a: Array, b: Array) -> Array:
 
 
 def integer_limits(dtype: DType) -> tuple[int, int]:
-    if dtype == np.bool_:
-        raise Invalid("it works on numbers, not on i1")
+    if dtype.kind in "bc":
+        raise Invalid(f"it works on numbers, not on {'i1' if dtype == np.bool_ else dtype}")
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     return int(limits.min), int(limits.max)
 

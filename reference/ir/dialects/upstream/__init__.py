@@ -1,9 +1,10 @@
-"""MLIR's own dialects: `func`, `arith`, `math`, `affine`, `tensor`, `linalg` and `scf`."""
+"""MLIR's dialects: `func`, `arith`, `math`, `complex`, `affine`, `tensor`, `linalg` and `scf`."""
 
 from attnladder.reference.ir.dialects.upstream import (
     affine,
     arith,
     casts,
+    complex_numbers,
     forall,
     func,
     linalg,
@@ -19,6 +20,7 @@ OPS = {
     **affine.OPS,
     **arith.OPS,
     **casts.OPS,
+    **complex_numbers.OPS,
     **forall.OPS,
     **func.OPS,
     **linalg.OPS,

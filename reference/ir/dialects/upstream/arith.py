@@ -94,6 +94,11 @@ _PREDICATE_ROLES = {
     "sge": Role.GREATER_OR_EQUAL,
     "slt": Role.LESS,
     "sle": Role.LESS_OR_EQUAL,
+    "eq": Role.EQUAL,
+    "oeq": Role.EQUAL,
+    "ne": Role.NOT_EQUAL,
+    "une": Role.NOT_EQUAL,
+    "uno": Role.IS_NAN,
 }
 
 
@@ -194,6 +199,8 @@ def on_floats(function: Function, operands: int = 2, role: Role = Role.OTHER) ->
 def on_integers(
     function: Function, read: Function = signed, operands: int = 2, role: Role = Role.OTHER
 ) -> OpDefinition:
+    """MLIR's integers have no sign. Pass `read=unsigned` for an op that works on their bits."""
+
     def evaluate(interpreter: Interpreter, op: Op, *arrays: Array) -> Array:
         return wrapped(numerics.elementwise(_reading(function, read), *arrays), op.result.type)
 

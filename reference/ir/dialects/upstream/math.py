@@ -55,7 +55,6 @@ def _verify_class(op: Op) -> None:
 
 
 _OF_ONE: dict[str, arith.Function] = {
-    "absf": np.abs,
     "ceil": np.ceil,
     "floor": np.floor,
     "trunc": np.trunc,
@@ -84,6 +83,7 @@ _OF_ONE: dict[str, arith.Function] = {
 
 _OPS: dict[str, OpDefinition] = {
     **{name: arith.on_floats(function, 1) for name, function in _OF_ONE.items()},
+    "absf": arith.on_floats(np.abs, 1, Role.ABS),
     "exp": arith.on_floats(np.exp, 1, Role.EXP),
     "exp2": arith.on_floats(np.exp2, 1, Role.EXP2),
     "log": arith.on_floats(np.log, 1, Role.LOG),
@@ -100,9 +100,13 @@ _OPS: dict[str, OpDefinition] = {
     "ipowi": arith.on_integers(_integer_power),
     **{
         f"is{kind}": OpDefinition(
-            pointwise(test), _verify_class, 1, syntax=arith.parse_test, sizes=pointwise_sizes
+            pointwise(test), _verify_class, 1, role, syntax=arith.parse_test, sizes=pointwise_sizes
         )
-        for kind, test in [("nan", np.isnan), ("inf", np.isinf), ("finite", np.isfinite)]
+        for kind, test, role in [
+            ("nan", np.isnan, Role.IS_NAN),
+            ("inf", np.isinf, Role.OTHER),
+            ("finite", np.isfinite, Role.IS_FINITE),
+        ]
     },
 }
 OPS = {f"math.{name}": definition for name, definition in _OPS.items()}

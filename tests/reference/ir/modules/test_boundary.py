@@ -159,7 +159,7 @@ def test_parts_of_a_binding():
         (WRAPPER, "[1] :", "[2] :", "has no axis 2"),
         (DISPATCH, "%2 = tensor.splat", "%2 = other.splat", "unknown op other.splat"),
         (BUFFERS, "  return", "  other.store %3, %x\n  return", "unknown op other.store"),
-        (TORCH, "torch_c.from_builtin_tensor %0", "torch.aten.t %0", "--compile-to=input"),
+        (TORCH, "torch_c.from_builtin_tensor %0", "torch.aten.fft %0", "--compile-to=input"),
         (WORKGROUPS, ", %old: !row", ", %old: !row, %more: !row", "must take each argument"),
         (WORKGROUPS, ", %x) =", ", %tens as tensor<2x3xf32>) =", "stands for a"),
         (

@@ -97,7 +97,7 @@ def test_what_a_map_computes():
     assert AttributeParser(text, "map").attribute().apply([5, 7], [10]) == [-3, 73, 3, -11]
 
 
-@pytest.mark.parametrize("element", ELEMENT_DTYPES)
+@pytest.mark.parametrize("element", [each for each in ELEMENT_DTYPES if "complex" not in each])
 @pytest.mark.parametrize("shape", [(), (4, 64), (300,)], ids=["scalar", "decimal", "hex"])
 def test_literals_keep_every_bit(element, shape):
     type = Type(element, shape, is_tensor=bool(shape))
