@@ -27,7 +27,7 @@ METHODS = {
     "Report": ["raise_if_failed", "as_dict"],
     "Case": ["save", "load"],
     "KVCache": ["new", "fork", "free", "length", "append", "attend"],
-    "RawKernel": ["__call__"],
+    "RawKernel": ["from_ptx", "__call__"],
 }
 
 

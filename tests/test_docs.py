@@ -46,6 +46,18 @@ def test_pytorch_passes_in_the_adapters_example(capsys):
     assert capsys.readouterr().out.startswith("passed")
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+def test_a_triton_kernel_and_a_cuda_file_pass_check(capsys, tmp_path):
+    peer("triton")
+    peer("nvidia.cu13")
+    page = (ROOT / "docs/own-kernels.md").read_text()
+    script = tmp_path / "example.py"  # Triton reads a kernel's source from its file
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    runpy.run_path(str(script))
+    assert len(re.findall("^passed", capsys.readouterr().out, re.MULTILINE)) == 2
+
+
 def test_the_generated_parts_are_up_to_date():
     update = runpy.run_path(str(ROOT / "docs/update.py"))
     texts = {page.name: page.read_text() for page in update["PAGES"]}
@@ -67,7 +79,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_relative_link_resolves(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+    without_code = re.sub(r"`[^`\n]*`", "code", prose(page))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", without_code):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -94,7 +94,7 @@ def _mfma(size: int, k: int, dtype: DType, *, virtual: bool = False) -> Instruct
     return Instruction(name, "AMD", dtype, a, a.transposed(), d, mnemonic)
 
 
-def _in_quads(rows: int, columns: int, run: int) -> Layout:
+def in_quads(rows: int, columns: int, run: int) -> Layout:
     """NVIDIA's one pattern. Four lanes share a row, taking its runs in turn, and a warp 8 rows.
 
     With 16 rows, a lane alternates between two that are 8 apart. With 64, four warps take 16 each.
@@ -112,10 +112,10 @@ def _in_quads(rows: int, columns: int, run: int) -> Layout:
 def _mma(m: int, n: int, k: int, dtype: DType) -> Instruction:
     run = 4 // dtype.itemsize  # one register
     warpgroup = m == 64
-    b = None if warpgroup else _in_quads(n, k, run).transposed()
+    b = None if warpgroup else in_quads(n, k, run).transposed()
     name = f"{'WG' if warpgroup else ''}MMA_F32_{m}x{n}x{k}_{_TYPE_NAMES[dtype]}"
     mnemonic = f"{'wgmma.mma_async' if warpgroup else 'mma'}.sync.aligned.m{m}n{n}k{k}"
-    return Instruction(name, "NVIDIA", dtype, _in_quads(m, k, run), b, _in_quads(m, n, 2), mnemonic)
+    return Instruction(name, "NVIDIA", dtype, in_quads(m, k, run), b, in_quads(m, n, 2), mnemonic)
 
 
 def ldmatrix_x4(*, trans: bool) -> Layout:

@@ -38,5 +38,5 @@ DEFINE_LDMATRIX(load_matrices_transposed, true)
 template <int FORMAT>
 void mma(Words<4> a, Words<2> b, float* acc, EmuLine line = {}) {
   static_assert(FORMAT == F16 || FORMAT == BF16 || FORMAT == E4M3FN);
-  emu_matrix(EMU_INSTRUCTION("MMA_F32_16x8"), 32, &a, &b, acc, line);
+  emu_matrix(EMU_INSTRUCTION("MMA_F32_16x8"), &a, &b, acc, line);
 }

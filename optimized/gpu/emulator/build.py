@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -37,7 +37,7 @@ _REWRITES = {
 
 
 class CompileError(ValueError):
-    """The host compiler refused a kernel. The message is its own."""
+    """A compiler refused a kernel, and the message is its own. Or the emulator refused its PTX."""
 
 
 def compiler() -> list[str]:
@@ -56,11 +56,18 @@ def why_no_tracing() -> str | None:
     return "tracing memory needs Linux, and `nm` and `addr2line` from binutils"
 
 
-def runtime_library() -> Path:
+def runtime_library(*, with_ptx: bool = False) -> Path:
+    """The runtime. With the interpreter of PTX it takes longer to compile, so that is apart."""
     # As one text, it compiles sooner and its files' calls to each other are inlined.
-    files = sorted(path for path in _HERE.iterdir() if path.suffix in (".h", ".cpp"))
-    text = "".join(f'#include "{path.name}"\n' for path in files if path.suffix == ".cpp")
-    return _library(text, _RUNTIME, [], inputs=[path.read_bytes() for path in files])
+    folders = [_HERE / "native", *([_HERE / "ptx/instructions"] if with_ptx else [])]
+    paths = (path for folder in folders for path in sorted(folder.iterdir()))
+    files = [path for path in paths if path.suffix in (".h", ".cpp")]
+    text = "".join(
+        f'#include "{path.relative_to(_HERE)}"\n' for path in files if path.suffix == ".cpp"
+    )
+    # PTX's integers wrap around, and its products are rounded unless it asks for an fma.
+    flags = (*_RUNTIME, "-fwrapv", "-ffp-contract=off") if with_ptx else _RUNTIME
+    return _library(text, flags, [], inputs=[path.read_bytes() for path in files])
 
 
 def kernel_library(code: str, name: str, options: Sequence[str], *, traced: bool) -> Path:
@@ -87,32 +94,43 @@ def _preprocessed(text: str, flags: Sequence[str]) -> bytes:
 
 
 def _library(text: str, flags: Sequence[str], linking: Sequence[str], inputs: list[bytes]) -> Path:
-    """The shared library of `text`, from the cache if it is there and whole.
+    """The shared library of `text`.
 
     `inputs` is whatever else the build depends on, such as the contents of its headers.
     """
-    command = tuple(compiler())
-    key = repr((command, _version(command), _COMMON, flags, linking, text, inputs))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnladder"
-    library = folder / f"{_digest(key.encode())}.so"
-    # A crash or a full disk can cut a file short, and loading such a library is a bus error.
-    checksum = library.with_suffix(".sum")
-    with contextlib.suppress(FileNotFoundError):
-        if checksum.read_bytes() == _digest(library.read_bytes()).encode():
-            return library
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # others may be building it too
-        source, compiled, linked = (Path(scratch, f"source.{end}") for end in ("cpp", "o", "so"))
+    def make(linked: Path) -> None:
+        source, compiled = linked.with_suffix(".cpp"), linked.with_suffix(".o")
         source.write_text(text, encoding="utf-8")
         _run_compiler(*flags, "-c", source, "-o", compiled)
         # A step of its own, so that the sanitizers' libraries stay out and ours answers for them.
         _run_compiler("-shared", compiled, *linking, "-o", linked)
-        draft = Path(scratch, checksum.name)
-        draft.write_text(_digest(linked.read_bytes()), encoding="ascii")
-        linked.replace(library)
+
+    command = tuple(compiler())
+    return cached((command, _version(command), _COMMON, flags, linking, text, inputs), ".so", make)
+
+
+def cached(key: object, suffix: str, make: Callable[[Path], object]) -> Path:
+    """The file that `make` writes, from the cache if it is there and whole.
+
+    `key` is all that the file depends on. `make` is given a path in an empty folder.
+    """
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnladder"
+    kept = folder / f"{_digest(repr(key).encode())}{suffix}"
+    # A crash or a full disk can cut a file short, and loading such a library is a bus error.
+    checksum = kept.with_suffix(".sum")
+    with contextlib.suppress(FileNotFoundError):
+        if checksum.read_bytes() == _digest(kept.read_bytes()).encode():
+            return kept
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # others may be building it too
+        made, draft = Path(scratch, f"source{suffix}"), Path(scratch, checksum.name)
+        make(made)
+        draft.write_text(_digest(made.read_bytes()), encoding="ascii")
+        made.replace(kept)
         draft.replace(checksum)
-    return library
+    return kept
 
 
 def _digest(content: bytes) -> str:

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "interface.h"
+#include "native/interface.h"
 
 #define EMULATED
 #define EMU_INLINE __attribute__((always_inline)) inline  // so that a fault has the caller's line
@@ -114,7 +114,7 @@ DEFINE_ATOMIC(atomicMax, max(old, value), std::common_type_t<T> value)
 DEFINE_ATOMIC(atomicMin, min(old, value), std::common_type_t<T> value)
 DEFINE_ATOMIC(atomicExch, value, std::common_type_t<T> value)
 DEFINE_ATOMIC(atomicCAS, old == expected ? value : old, std::common_type_t<T> expected, std::common_type_t<T> value)
-inline void __threadfence() {}  // memory is always up to date here
+inline void __threadfence() { emu_fence(); }
 
 // GCC does not trace these two.
 UNTRACED inline void* emu_memset(void* to, int value, size_t bytes) {
@@ -184,7 +184,7 @@ inline unsigned pack_e4m3fnuz(float a, float b, float c, float d) {
 
 #define DEFINE_MFMA(name, N, instruction)                                      \
   inline void name(Words<2> a, Words<2> b, float(&acc)[N], EmuLine line = {}) { \
-    emu_matrix(instruction, 64, &a, &b, acc, line);                            \
+    emu_matrix(instruction, &a, &b, acc, line);                                \
   }
 DEFINE_MFMA(mfma_f16, 4, "MFMA_F32_16x16x16_F16")
 DEFINE_MFMA(mfma_f16, 16, "MFMA_F32_32x32x8_F16")
@@ -200,6 +200,7 @@ struct EmuParameter {
   char kind;  // as NumPy's, of the value or of what it points to
   bool is_pointer;
   int bytes;
+  bool may_be_pointer;
 };
 
 template <class T>

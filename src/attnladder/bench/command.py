@@ -46,12 +46,20 @@ def bench(
     gpu: Annotated[
         bool, typer.Option("--gpu", help="Time the CUDA rungs instead, on cases of their own.")
     ] = False,
+    emulator: Annotated[
+        bool, typer.Option("--emulator", help="Time the emulator instead, on a teaching kernel.")
+    ] = False,
 ) -> None:
     """Time the rung cpu beside PyTorch, ONNX Runtime and NumPy, after validating each."""
-    if gpu:
+    if gpu and emulator:
+        raise ArgumentError("give --gpu or --emulator, not both")
+    if gpu or emulator:
         if case or threads or plots:
-            raise ArgumentError("--case, --threads and --plots are for the CPU, and not for --gpu")
-        return _bench_gpu(rounds, as_json)
+            other = "--gpu" if gpu else "--emulator"
+            raise ArgumentError(
+                f"--case, --threads and --plots are for the CPU, and not for {other}"
+            )
+        return _bench_gpu(rounds, as_json) if gpu else _bench_emulator(rounds, as_json)
     chosen = cases.select(case or ["main"])
     machine = _machine(threads, isa)
     steps = [("cases", each.name, partial(_run, each, machine, rounds)) for each in chosen]
@@ -93,6 +101,18 @@ def _bench_gpu(rounds: int, as_json: bool) -> None:
         report.print_gpu_tables(results)
     if gpu.any_is_wrong(results):
         raise typer.Exit(1)
+
+
+def _bench_emulator(rounds: int, as_json: bool) -> None:
+    from attnladder.bench import emulator
+
+    seconds = emulator.measure(rounds)
+    if as_json:
+        print(json.dumps({"processor": processor_name(), "seconds": seconds}, indent=2))
+        return
+    print(f"{emulator.PROBLEM}, on {processor_name()}")
+    for name, each in seconds.items():
+        print(f"{name:<30}{each:6.2f} s")
 
 
 def _machine(threads: int | None, isa: str) -> Machine:

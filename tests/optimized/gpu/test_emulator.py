@@ -42,6 +42,7 @@ def test_a_transpose_and_its_counts(padding, conflicts):
     np.testing.assert_array_equal(y, x.T)
     assert counts.global_bytes_read == counts.global_bytes_written == x.nbytes
     assert counts.shared_bytes_read == counts.shared_bytes_written == x.nbytes
+    assert counts.global_sectors_read == counts.global_sectors_written == x.nbytes // 32
     assert (counts.barriers, counts.bank_conflicts) == (4, conflicts)
 
 
@@ -82,6 +83,8 @@ def test_a_template_with_shuffles_atomics_and_dynamic_shared_memory(wave_size, s
         ("\nassert(t < 9);", "assertion failed in thread 9: t < 9", 3),
         ("memset(x, 0, 260);", "writes 260 bytes at byte 0 of argument 0", 2),
         ("if (!t) a[0] = 0; __syncthreads(); atomicAdd(a, 1);\nif (!t) *x = *a;", "barrier", 2),
+        ("x[t] += x[63 - t];", "missing barrier: .* of argument 0", 2),
+        ("x[t] = blockIdx.x;", r"race between blocks: .* block \(0, 0, 0\) also writes", 2),
         ("x[t] = 1 / t;", "division by zero", 2),
         ("float c[4];\nmfma_f16({}, {}, c);", "needs a full wave of 64 lanes", 3),
     ],
@@ -130,6 +133,27 @@ def test_a_wrecked_stack_is_a_fault_too(body):
     with pytest.raises(KernelFault, match="local array"):
         run(body)
     assert run("x[t] += 1;")[-1] == 64
+
+
+TILES = """for (int first = 0; first < 64; first += 32) {
+  a[t] = x[first + t % 32];
+  __syncthreads();  // filled
+  b[t] = a[63 - t];
+  __syncthreads();  // used
+}"""
+
+
+@pytest.mark.parametrize(
+    ("barrier", "advice"),
+    [
+        ("filled", "after kernel.cu:3, and before kernel.cu:5."),
+        ("used", "after kernel.cu:5, and before kernel.cu:3 runs again."),
+    ],
+)
+def test_a_race_says_where_the_barrier_belongs(barrier, advice):
+    with pytest.raises(KernelFault) as caught:
+        run(TILES.replace(f"__syncthreads();  // {barrier}", ""))
+    assert str(caught.value).endswith(f"A barrier belongs {advice}")
 
 
 def test_the_usual_trappings_of_a_cuda_file():

@@ -79,6 +79,7 @@ __global__ void f(int bug, const char* x, const Words<4>* a, float* out,
   else grow_registers<232>();
   if (group == 2 && bug != NO_TOKEN) named_arrive(1, 256);
   Words<4> operand = a[t];
+  out += blockIdx.x * 256 * 32;
   float acc[32] = {};
   for (int n = 0; n < 6; n++) {
     if (bug != SKIPPED_WAIT || n != 4) barrier_wait(&s.full[n % 2], n / 2 % 2);
@@ -91,7 +92,8 @@ __global__ void f(int bug, const char* x, const Words<4>* a, float* out,
     if (bug == A_AFTER_FENCE) operand.word[0] = 0;
     for (int step = 0; step < 4; step++) {
       unsigned long long b = shared_address(s.tiles[n % 2]) / 16 + 128 * step + (bug == MID_ATOM);
-      b |= (bug == FAR_STRIDE ? 2048ull : 64ull) << 32 | (bug == NO_SWIZZLE ? 0 : 1ull << 62);
+      b |= 1ull << 62;
+      b |= (bug == FAR_STRIDE ? 2048ull : 64ull) << 32 | (bug == BASE_OFFSET ? 1ull << 49 : 0);
       if (bug == THREE_WARPS && t >= 96) return;
       wgmma<F16>(operand, b + (bug == OWN_DESCRIPTOR && t), acc, true);  // wgmma
     }
@@ -100,7 +102,7 @@ __global__ void f(int bug, const char* x, const Words<4>* a, float* out,
     if (bug == EARLY_RELEASE && t % 32 == 0) barrier_arrive(&s.empty[n % 2]);
     if (bug == SHORT_WAIT) wgmma_wait<1>();
     else wgmma_wait<0>();
-    if (bug == LANE_LEFT_BEHIND && t == 1) *out = s.tiles[n % 2][0];
+    if (bug == LANE_LEFT_BEHIND && t == 1) acc[0] += s.tiles[n % 2][0];
     if (bug == SKIPPED_WAIT && n == 4) barrier_wait(&s.full[0], 0);
     if (bug != EARLY_RELEASE && t % (bug == ONE_WARP_RELEASES ? 128 : 32) == 0) {
       barrier_arrive(&s.empty[n % 2]);
@@ -131,7 +133,7 @@ def run_ring(bug="NONE", trace=True):
     rng = np.random.default_rng(0)
     a, x = (rng.integers(-4, 5, shape).astype(F16) for shape in ((64, 16), (1, 1, 6 * 64, 64)))
     encoded = bytes(64) + encode_tensor_map(x.ctypes.data, 2, x.shape, x.strides, 64)
-    out = np.zeros((2, 128, 32), F32)
+    out = np.zeros((2, 2, 128, 32), F32)
     arguments = BUGS.index(bug), x, a[WGMMA.a.coordinates], out, np.frombuffer(encoded, "V192")
     counts = kernel(RING, trace)((2,), (384,), arguments, shared_mem=16424)
     expected = a.astype(F32) @ x.reshape(-1, 16, 64).astype(F32).sum(0)
@@ -210,7 +212,7 @@ def test_a_sound_ring_raises_no_alarm(bug):
         ("NO_COMMIT", "missing wait: .* reads a register", "result"),
         ("THREE_WARPS", "divergent wgmma: thread 128 needs thread 224", "wgmma"),
         ("OWN_DESCRIPTOR", "divergent wgmma: .* different descriptors", "wgmma"),
-        ("NO_SWIZZLE", "not modelled: .* lacks the 128-byte swizzle", "wgmma"),
+        ("BASE_OFFSET", "not modelled: .* has a base offset", "wgmma"),
         ("MID_ATOM", "not modelled: .* swizzle atom", "wgmma"),
         ("FAR_STRIDE", "out of bounds: .* at byte 32768 of dynamic shared memory", "wgmma"),
     ],

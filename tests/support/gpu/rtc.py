@@ -12,6 +12,7 @@ from pathlib import Path
 def main(library_path, output, *options):
     library = ctypes.CDLL(library_path)
     prefix, code = ("nvrtc", "CUBIN") if "nvrtc" in Path(library_path).name else ("hiprtc", "Code")
+    code = "PTX" if output.endswith(".ptx") else code
     program = ctypes.c_void_p()
 
     def call(name, *arguments):

@@ -102,6 +102,18 @@ def compile_cuda(source, arch, own_options=()):
         return CudaKernel(log, code.read_bytes())
 
 
+def compile_to_ptx(source, arch, own_options=()):
+    """What `compile_cuda` gives to the assembler, with the source's line numbers."""
+    # NVRTC takes sm_90a over a later sm_90, and stops at PTX only for a `compute_` architecture.
+    arch += "a" * (f"-arch={arch}a" in own_options)
+    options = [each for each in own_options if not each.startswith("-arch")]
+    options += *CUPY_ON_CUDA, "-lineinfo", f"-arch={arch.replace('sm', 'compute')}"
+    with tempfile.TemporaryDirectory() as folder:
+        code = Path(folder, "kernel.ptx")
+        _compile("cuda/nvidia/cu13/lib/libnvrtc.so.13", source, code, *options)
+        return code.read_text()
+
+
 def _compile(library, source, output, *options):
     script, library = Path(__file__).with_name("rtc.py"), _tool(library)
     return _run(sys.executable, "-I", "-S", script, library, output, *options, input=source)

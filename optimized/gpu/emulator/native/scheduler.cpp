@@ -2,13 +2,18 @@
 //
 // A wave's lanes run in turn up to their next collective, which is then carried out for all of them
 // at once. When a wave can go no further, the next has its turn. So waves are as far out of step as
-// the kernel's barriers allow.
+// the kernel's barriers allow. Only a very long turn is cut short, since it may be a loop that waits
+// for another thread.
 #include <stdio.h>
 #include <string.h>
 
 #include "runtime.h"
 
+uint64_t steps, turn_ends;
+
 namespace {
+
+constexpr uint64_t STEPS_IN_A_TURN = 1 << 22, STEPS_OF_A_WAIT = 32;
 
 enum class State { READY, DONE, BARRIER, COLLECTIVE, CONDITION };
 
@@ -22,17 +27,20 @@ struct Thread {
 };
 
 Thread threads[MAX_THREADS];
+int next_wave;  // its first thread
+bool has_moved, has_given_way;  // some wave has, in this round
 
 void wait_as(State state, EmuLine line) {
+  if ((steps += STEPS_OF_A_WAIT) > launch->max_steps) blame(line), give_way(nullptr);
   threads[running].state = state;
   threads[running].line = line;
   suspend();
 }
 
 bool same_place(const Thread& a, const Thread& b) {
-  return a.state == b.state && a.line.number == b.line.number &&
-         (a.state != State::COLLECTIVE || a.collective == b.collective) &&
-         (a.line.file == b.line.file || !strcmp(a.line.file, b.line.file));
+  if (a.state != b.state || (a.state == State::COLLECTIVE && a.collective != b.collective)) return false;
+  if (a.state == State::COLLECTIVE && a.collective->manner == Collective::MEETS_ANYWHERE) return true;
+  return a.line.number == b.line.number && (a.line.file == b.line.file || !strcmp(a.line.file, b.line.file));
 }
 
 struct Party {  // the threads that a collective concerns
@@ -57,6 +65,7 @@ Party party_of(int leader) {
     const Thread& other = threads[party.first + i];
     const bool is_named = lead.lanes >> i % MAX_LANES & 1 || party.first + i == leader;
     if (!needed && (!is_named || other.state == State::DONE)) continue;
+    if (lead.collective->manner == Collective::TAKES_WHOEVER_CAME && !same_place(other, lead)) continue;
     if (!same_place(other, lead)) party.absent = party.first + i;
     party.present |= 1ull << (i & (launch->wave_size - 1));
   }
@@ -86,7 +95,7 @@ bool try_collectives(int first, bool late) {
   const Thread* failed = nullptr;
   for (int i = first; i < wave_end(first); i++) {
     const Thread& thread = threads[i];
-    if (thread.state != State::COLLECTIVE || thread.collective->is_late != late) continue;
+    if (thread.state != State::COLLECTIVE || (thread.collective->manner == Collective::LATE) != late) continue;
     if (failed && failed->lanes == thread.lanes && same_place(*failed, thread)) continue;
     if (try_collective(i)) progress = true;
     else failed = &thread;
@@ -94,29 +103,32 @@ bool try_collectives(int first, bool late) {
   return progress;
 }
 
-// Until the wave can go no further. False if it could not move at all.
-bool run_wave(int first) {
-  for (bool has_moved = false;; has_moved = true) {
-    bool has_run = false;
+// Until the wave can go no further, or has had a long turn.
+void run_wave(int first) {
+  const uint64_t stop = steps + STEPS_IN_A_TURN;
+  while (steps < stop) {
     for (int i = first; i < wave_end(first); i++) {
-      const Thread& thread = threads[i];
+      Thread& thread = threads[i];
       if (thread.state == State::READY || (thread.state == State::CONDITION && thread.condition->holds())) {
+        thread.state = State::READY;
+        turn_ends = steps + STEPS_IN_A_TURN;
         resume(i);
-        has_run = true;
+        check_rewrites();
+        has_moved = true;
       }
     }
-    count_bank_conflicts();
-    if (!try_collectives(first, false)) return has_moved || has_run;
+    count_requests();
+    if (!try_collectives(first, false)) return;
+    has_moved = true;
   }
+  has_given_way = true;
 }
 
-bool advance() {
-  bool progress = false;
-  for (int first = 0; first < thread_count; first += launch->wave_size) progress |= run_wave(first);
-  for (int first = 0; first < thread_count && !progress; first += launch->wave_size) {
-    progress = try_collectives(first, true);
+bool try_late_collectives() {
+  for (int first = 0; first < thread_count; first += launch->wave_size) {
+    if (try_collectives(first, true)) return true;
   }
-  return progress;
+  return false;
 }
 
 int first_in(State state, int start = 0, int stop = thread_count) {
@@ -148,6 +160,21 @@ void report_stall() {
   if (int waiting = first_in(State::CONDITION); waiting >= 0) deadlock(waiting);
 }
 
+// In PTX a thread that has returned counts as arrived, and each warp may have a barrier of its own.
+void pass_barrier(int waiting) {
+  for (int i = 0; i < thread_count; i++) {
+    if (launch->is_ptx && threads[i].state == State::DONE) continue;
+    if (launch->is_ptx && i / WARP != waiting / WARP) waiting = i;
+    if (!same_place(threads[i], threads[waiting])) diverged(waiting, i);
+  }
+  for (int i = 0; i < thread_count; i++) {
+    if (threads[i].state == State::BARRIER) threads[i].state = State::READY;
+  }
+  launch->counts.barriers++;
+  order_block();
+  start_interval();
+}
+
 }  // namespace
 
 void diverged(int waiting, int absent) {
@@ -161,20 +188,41 @@ void diverged(int waiting, int absent) {
         thread_name(waiting), thread_name(absent), where);
 }
 
-void run_block() {
-  while (true) {
-    for (int i = 0; i < thread_count; i++) threads[i].state = State::READY;
-    while (advance()) {}
-    report_stall();
-    report_unwritten();
-    const int waiting = first_in(State::BARRIER);
-    if (waiting < 0) return;
-    for (int i = 0; i < thread_count; i++) {
-      if (!same_place(threads[i], threads[waiting])) diverged(waiting, i);
+void start_block() {
+  for (int i = 0; i < thread_count; i++) threads[i].state = State::READY;
+  steps = next_wave = 0;
+  has_moved = has_given_way = false;
+  start_interval();
+}
+
+// False if it has only paused.
+bool run_block() {
+  for (const uint64_t pause = steps + STEPS_IN_A_TURN;;) {
+    for (; next_wave < thread_count; next_wave += launch->wave_size) {
+      if (steps >= pause) return false;
+      run_wave(next_wave);
     }
-    launch->counts.barriers++;
-    order_block();
+    if (!has_moved || has_given_way) has_moved |= try_late_collectives();
+    if (!has_moved) {
+      report_stall();
+      report_unwritten();
+      const int waiting = first_in(State::BARRIER);
+      if (waiting < 0) return true;
+      pass_barrier(waiting);
+    }
+    next_wave = 0;
+    has_moved = has_given_way = false;
   }
+}
+
+// The thread stays ready, and the others have their turns.
+void give_way(const void* code) {
+  if (steps > launch->max_steps) {
+    fault_at(code, "endless loop: %s is still running after its block has taken %llu steps; if it is only slow, "
+             "raise max_steps", thread_name(running), static_cast<unsigned long long>(launch->max_steps));
+  }
+  has_given_way = true;
+  suspend();
 }
 
 void take_part(const Collective& collective, void* operands, EmuLine line, uint64_t lanes) {

@@ -76,7 +76,7 @@ struct NamedArrival : Condition {
 
 void arrive_by_name(int first, uint64_t) {
   const int name = given<NamedArrival>(first).name, threads = given<NamedArrival>(first).threads;
-  if (name < 1 || name > 15 || threads < WARP || threads % WARP) {
+  if (name < !launch->is_ptx || name > 15 || threads < WARP || threads % WARP) {
     fault("bad operand: %s names barrier %d for %d threads; they are 1 to 15, for whole warps", thread_name(first),
           name, threads);
   }
@@ -104,42 +104,60 @@ void reset_barriers() {
 
 // To use a barrier is to read what barrier_init wrote, so that must come first.
 void check_barrier(const void* barrier, const void* code) {
-  if (launch->is_traced) check_shared(locate_shared(barrier, 8, EmuAccess::READ, code), 8, EmuAccess::READ, code);
+  if (launch->is_traced) watch(locate_shared(barrier, 8, EmuAccess::READ, code), 8, EmuAccess::READ, code);
   if (size_t(index_of_barrier(barrier)) == memory_barriers.size()) {
     fault_at(code, "unwritten shared memory: %s uses an mbarrier before barrier_init", thread_name(running));
   }
 }
 
-void emu_barrier_init(void* barrier, int arrivals) {
+void init_barrier(void* barrier, int arrivals, const void* code) {
   if (arrivals < 1 || arrivals >= 1 << 20) {
-    fault_at(CALLER, "bad operand: %s makes an mbarrier for %d arrivals", thread_name(running), arrivals);
+    fault_at(code, "bad operand: %s makes an mbarrier for %d arrivals", thread_name(running), arrivals);
   }
-  if (launch->is_traced) check_shared(locate_shared(barrier, 8, EmuAccess::WRITE, CALLER), 8, EmuAccess::WRITE, CALLER);
+  if (launch->is_traced) watch(locate_shared(barrier, 8, EmuAccess::WRITE, code), 8, EmuAccess::WRITE, code);
   const size_t index = index_of_barrier(barrier);
   if (index == memory_barriers.size()) memory_barriers.emplace_back();
   memory_barriers[index] = {barrier, arrivals, arrivals, 0, 0, true, {}, std::make_shared<Clock>()};
 }
 
-void emu_barrier_expect(const void* barrier, int bytes) { barrier_at(barrier, CALLER).bytes += bytes; }
+void expect_bytes(const void* barrier, int bytes, const void* code) { barrier_at(barrier, code).bytes += bytes; }
 
-void emu_barrier_arrive(const void* address) {
-  MemoryBarrier& barrier = barrier_at(address, CALLER);
+// Returns the parity of the phase that it arrives for. A thread that `drops` is not needed in later ones.
+int arrive_at(const void* address, int count, bool drops, const void* code) {
+  MemoryBarrier& barrier = barrier_at(address, code);
   if (!barrier.pending || !barrier.is_awaited) {
-    fault_at(CALLER, "missing wait: %s arrives for a new phase before any thread has seen the last one end",
+    fault_at(code, "missing wait: %s arrives for a new phase before any thread has seen the last one end",
              thread_name(running));
   }
+  if (count < 1 || count > barrier.pending) {
+    fault_at(code, "bad operand: %s arrives %d times, and the phase lacks %d", thread_name(running), count,
+             barrier.pending);
+  }
+  const int parity = barrier.parity;
   release(barrier.arrived, running);
-  barrier.pending--;
+  barrier.pending -= count;
+  if (drops) barrier.arrivals -= count;
   barrier.end_phase_if_due();
+  return parity;
 }
 
-void emu_barrier_wait(const void* barrier, int parity, EmuLine line) {
-  if (parity & ~1) fault_at(CALLER, "bad operand: %s waits for parity %d, not 0 or 1", thread_name(running), parity);
-  check_barrier(barrier, CALLER);
+// Whether the phase has ended, which it always has if the thread `blocks`.
+bool wait_for_phase(const void* barrier, int parity, bool blocks, EmuLine line, const void* code) {
+  if (parity & ~1) fault_at(code, "bad operand: %s waits for parity %d, not 0 or 1", thread_name(running), parity);
+  check_barrier(barrier, code);
   PhaseEnded phase(index_of_barrier(barrier), parity);
+  if (!blocks && !phase.holds()) return false;
   wait_until(phase, line);
   memory_barriers[phase.index].is_awaited = true;
   acquire(memory_barriers[phase.index].ended);
+  return true;
+}
+
+void emu_barrier_init(void* barrier, int arrivals) { init_barrier(barrier, arrivals, CALLER); }
+void emu_barrier_expect(const void* barrier, int bytes) { expect_bytes(barrier, bytes, CALLER); }
+void emu_barrier_arrive(const void* barrier) { arrive_at(barrier, 1, false, CALLER); }
+void emu_barrier_wait(const void* barrier, int parity, EmuLine line) {
+  wait_for_phase(barrier, parity, true, line, CALLER);
 }
 
 void emu_named_barrier(int name, int threads, bool waits, EmuLine line) {

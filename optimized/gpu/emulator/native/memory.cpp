@@ -2,11 +2,33 @@
 //
 // The kernel is compiled with -fsanitize=thread, which puts a call before each access, and is linked
 // with these functions in place of the sanitizer's own. So its source needs no change.
+#include <string.h>
+
 #include "runtime.h"
 
 namespace {
 
-[[noreturn]] void out_of_bounds(uintptr_t address, size_t bytes, EmuAccess access) {
+std::vector<std::pair<const Region*, std::vector<char>>> originals;  // of the arrays that have been written
+
+// Most of global memory is only read, and cannot race. So an array is watched only from its first
+// write. If it has been read by then, all writes are undone and the launch starts again.
+OUT_OF_LINE void note_write(Region& region) {
+  auto is_it = [&](const auto& original) { return original.first == &region; };
+  if (std::any_of(originals.begin(), originals.end(), is_it)) return;
+  if (region.was_read && !region.is_watched) {
+    region.is_watched = true;
+    for (auto original = originals.rbegin(); original != originals.rend(); original++) {
+      memcpy(reinterpret_cast<void*>(original->first->start), original->second.data(), original->second.size());
+    }
+    abandon_launch(Outcome::START_AGAIN);
+  }
+  region.is_watched = true;
+  const char* start = reinterpret_cast<const char*>(region.start);
+  originals.emplace_back(&region, std::vector<char>(start, start + region.bytes));
+}
+
+[[noreturn]] OUT_OF_LINE void out_of_bounds(uintptr_t address, size_t bytes, EmuAccess access, const void* code) {
+  launch->code[0] = code;
   const char* verb = access == EmuAccess::READ ? "reads" : "writes";
   const Region* nearest = nullptr;
   uintptr_t least = 1 << 24;
@@ -20,13 +42,10 @@ namespace {
         ptrdiff_t(address - nearest->start), nearest->name, size_t(nearest->bytes));
 }
 
-void trace(const void* pointer, size_t bytes, size_t alignment, EmuAccess access, const void* code) {
+OUT_OF_LINE INLINES_ALL void trace(const void* pointer, size_t bytes, size_t alignment, EmuAccess access, const void* code) {
   if (is_local(pointer)) return check_registers(pointer, bytes, access, code);
-  const Place place = locate(pointer, bytes, alignment, access, code);
-  count_bytes(*place.region, bytes, access);
-  if (!place.region->is_shared) return;
-  check_shared(place, bytes, access, code);
-  record_request(code, place.offset, bytes);
+  spend(1, code);
+  observe(locate(pointer, bytes, alignment, access, code), bytes, access, code);
 }
 
 struct SanitizerLocation {
@@ -38,23 +57,21 @@ struct SanitizerLocation {
 
 Place locate(const void* pointer, size_t bytes, size_t alignment, EmuAccess access, const void* code) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(pointer);
-  launch->code[0] = code;
-  const Region *region = launch->regions, *end = region + launch->region_count;
+  Region *region = launch->regions, *end = region + launch->region_count;
   auto holds = [&](const Region& r) { return address - r.start < r.bytes && address - r.start + bytes <= r.bytes; };
-  region = std::find_if(region, end, holds);
-  if (region == end) out_of_bounds(address, bytes, access);
+  while (region != end && !holds(*region)) region++;
+  if (region == end) out_of_bounds(address, bytes, access, code);
   const size_t offset = address - region->start;
   if (address & (alignment - 1)) {
-    fault("misaligned: %s moves %zu bytes at byte %zu of %s, whose address is not a multiple of %zu",
-          thread_name(running), bytes, offset, region->name, alignment);
+    fault_at(code, "misaligned: %s moves %zu bytes at byte %zu of %s, whose address is not a multiple of %zu",
+             thread_name(running), bytes, offset, region->name, alignment);
   }
   if (access != EmuAccess::READ && !region->is_writable) {
     // The same memory may have been passed twice.
     if (std::none_of(region, end, [&](const Region& r) { return r.is_writable && holds(r); })) {
-      fault("read-only: %s writes to %s", thread_name(running), region->name);
+      fault_at(code, "read-only: %s writes to %s", thread_name(running), region->name);
     }
   }
-  launch->code[0] = nullptr;
   return {region, offset};
 }
 
@@ -73,6 +90,25 @@ void count_bytes(const Region& region, size_t bytes, EmuAccess access) {
   } else if (region.is_counted) {
     (access == EmuAccess::READ ? counts.global_bytes_read : counts.global_bytes_written) += bytes;
   }
+}
+
+void forget_originals() { originals.clear(); }
+
+void watch(Place place, size_t bytes, EmuAccess access, const void* code) {
+  Region& region = *place.region;
+  if (!launch->finds_races || !region.is_counted) return;
+  if (!region.is_shared && access != EmuAccess::READ) note_write(region);
+  if (region.is_shared || region.is_watched) check_races(place, bytes, access, code);
+  else region.was_read = true;
+}
+
+// Counts an ordinary access and checks it, just before it is made.
+void observe(Place place, size_t bytes, EmuAccess access, const void* code) {
+  if (!place.region->is_counted) return;
+  if (access != EmuAccess::READ) check_rewrites();
+  count_bytes(*place.region, bytes, access);
+  record_request(code, place, bytes, access);
+  watch(place, bytes, access, code);
 }
 
 void emu_access(const void* address, size_t bytes, EmuAccess access, const void* code) {

@@ -32,8 +32,11 @@ void check_registers(const void* pointer, size_t bytes, EmuAccess access, const 
   }
 }
 
-void lend_registers(int thread, const void* registers, int count) {
+void require_fence(int thread) {
   if (!last_fence[thread]) fault("missing wgmma_fence: %s has had none before its first wgmma", thread_name(thread));
+}
+
+void lend_registers(int thread, const void* registers, int count) {
   if (std::count(stamps(registers), stamps(registers) + count, last_fence[thread])) {
     fault("missing wgmma_fence: %s has touched this wgmma's registers since the last", thread_name(thread));
   }

@@ -12,9 +12,10 @@
 
 extern "C" {
 __attribute__((visibility("default"))) EmuPosition emu_position;
-alignas(1024) __attribute__((visibility("default"))) char emu_dynamic_shared[256 << 10];
+alignas(1024) __attribute__((visibility("default"))) char emu_dynamic_shared[SHARED_WINDOW];
 }
 Launch* launch;
+uint64_t block_index;
 int thread_count, running;
 uintptr_t running_stack;
 
@@ -30,6 +31,7 @@ struct Fiber {
 
 Fiber fibers[MAX_THREADS];
 jmp_buf scheduler, abandon;
+Outcome why_abandoned;
 
 void thread_life() {
   while (true) {
@@ -108,12 +110,17 @@ void resume(int thread) {
 }
 
 // The fibers are simply left where they are. The next run starts them afresh.
+void abandon_launch(Outcome outcome) {
+  why_abandoned = outcome;
+  _longjmp(abandon, 1);
+}
+
 void fault(const char* format, ...) {
   va_list values;
   va_start(values, format);
   vsnprintf(launch->message, sizeof launch->message, format, values);
   va_end(values);
-  _longjmp(abandon, 1);
+  abandon_launch(Outcome::FAULT);
 }
 
 const char* thread_name(int thread) {
@@ -126,22 +133,34 @@ const char* thread_name(int thread) {
   return name;
 }
 
-// Run one block. Python calls this for each, so that Ctrl-C is heard in between. False on a fault.
-extern "C" __attribute__((visibility("default"))) bool emu_run(Launch* given, uint64_t block) {
+const char* block_name(uint64_t block) {
+  static char name[48];
+  const dim3 index = unravel(block, launch->grid);
+  snprintf(name, sizeof name, "block (%u, %u, %u)", index.x, index.y, index.z);
+  return name;
+}
+
+// Run one block, or part of a long one. Python calls this again and again, and so hears Ctrl-C.
+extern "C" __attribute__((visibility("default"))) Outcome emu_run(Launch* given, uint64_t block) {
   launch = given;
   CrashGuard guard;
-  if (_setjmp(abandon)) return false;
-  emu_position = {{}, unravel(block, launch->grid), launch->block, launch->grid, launch->wave_size, 0};
-  if (block == 0) {
-    thread_count = launch->block.x * launch->block.y * launch->block.z;
-    for (int thread = 0; thread < thread_count; thread++) {
-      fibers[thread].index = unravel(thread, launch->block);
-      start_thread(thread);
+  if (_setjmp(abandon)) return why_abandoned;
+  if (!launch->is_paused) {
+    block_index = block;
+    emu_position = {{}, unravel(block, launch->grid), launch->block, launch->grid, launch->wave_size, 0};
+    if (block == 0) {
+      thread_count = launch->block.x * launch->block.y * launch->block.z;
+      for (int thread = 0; thread < thread_count; thread++) {
+        fibers[thread].index = unravel(thread, launch->block);
+        start_thread(thread);
+      }
+      forget_requests(), forget_originals();
     }
-    forget_requests();
+    reset_order(), reset_races(), reset_registers(), reset_copies(), reset_barriers(), reset_warpgroups();
+    start_block();
   }
-  reset_order(), reset_races(), reset_registers(), reset_copies(), reset_barriers(), reset_warpgroups();
-  run_block();
+  launch->is_paused = !run_block();
+  if (launch->is_paused) return Outcome::PAUSED;
   check_boxes_landed();
-  return true;
+  return Outcome::BLOCK_DONE;
 }

@@ -26,7 +26,7 @@ void emu_barrier(EmuLine);
 // The collectives of a wave. `lanes` has a bit for each lane that must take part.
 uint64_t emu_shuffle(uint64_t lanes, uint64_t value, int source, EmuLine);
 uint64_t emu_ballot(uint64_t lanes, bool vote, EmuLine);
-void emu_matrix(const char* instruction, int lanes, const void* a, const void* b, float* acc, EmuLine);
+void emu_matrix(const char* instruction, const void* a, const void* b, float* acc, EmuLine);
 
 // NVIDIA's. nvidia/ampere.cuh and nvidia/hopper.cuh say what each means.
 unsigned emu_shared_address(const void* pointer);
@@ -49,6 +49,7 @@ void emu_wgmma(const char* instruction, const void* a_registers, uint64_t a, uin
 void emu_wgmma_commit(EmuLine);
 void emu_wgmma_wait(int pending, EmuLine);
 
+void emu_fence();
 void emu_access(const void* address, size_t bytes, EmuAccess, const void* code);
 void emu_access_range(const void* address, size_t bytes, EmuAccess, const void* code);
 extern char emu_dynamic_shared[];
