@@ -14,3 +14,19 @@ def light_probes(monkeypatch):
 
     for name in "recipes", "backward_recipes":
         monkeypatch.setattr(checking, name, partial(light, getattr(checking, name)))
+
+
+@pytest.fixture
+def few_probes(monkeypatch):
+    """`check` runs only the probes that have one of these words in their names."""
+    from attnladder import checking
+
+    def keep(*words):
+        def some(recipes, contract, seed):
+            every = recipes(contract, seed)
+            return [recipe for recipe in every if any(word in recipe.name for word in words)]
+
+        for name in "recipes", "backward_recipes":
+            monkeypatch.setattr(checking, name, partial(some, getattr(checking, name)))
+
+    return keep

@@ -38,8 +38,8 @@ _AXES |= {name: option.axes for name, option in OPTIONS.items()}
 
 # Where sound libraries differ from `attention`. Each is a note, or in strict mode a failure.
 CONVENTIONS = {
-    "nan_in_unused_v": "NaN in V's unused keys (padding) reaches the result",
-    "nan_in_unused_k": "NaN in K's unused keys (padding) reaches the result",
+    "nan_in_unused_v": "NaN in V's unused keys (padding, or outside a window) reaches the result",
+    "nan_in_unused_k": "NaN in K's unused keys (padding, or outside a window) reaches the result",
     "unused_pages_read": "entries of the page table beyond kv_len must be valid pages",
     "empty_row_averages_v": "a fully masked row gives the mean of V, not 0",
     "empty_row_lse": "the lse of a fully masked row is not -inf, or its sink",
@@ -105,9 +105,13 @@ class Case:
     def expected(self) -> Expected:
         if self.period is None:
             return expect(self.problem, self.precision)
-        once = self.select(batches=range(self.period)).expected
+        once = self._one_period.expected
         repeated = np.arange(self.problem.batch) % self.period
         return Expected(*(array[repeated] for array in once))
+
+    @cached_property
+    def _one_period(self) -> "Case":
+        return self.select(batches=range(self.period or self.shape.batch))
 
     @cached_property
     def answers(self) -> dict[str, Answer]:
@@ -139,6 +143,8 @@ class Case:
     def visible(self) -> Array:
         """(B, H, M, N), True where the query sees the key."""
         problem = self.problem
+        if self.period is not None:
+            return self._one_period.visible[np.arange(problem.batch) % self.period]
         rows, keys = range(problem.queries), range(problem.keys)
         visible = np.stack([band.visible(rows, keys) for band in problem.bands])[:, None]
         if problem.mask is not None:
@@ -223,7 +229,11 @@ class Case:
         if keys and "kv_len" in values:
             values["kv_len"] = values["kv_len"].clip(keys.start, keys.stop) - keys.start
         operands = {name: values.pop(name, None) for name in _OPERANDS}
-        return replace(self, **operands, options=values, period=None)
+        # A stretch of the batches still repeats, if it is longer than the period.
+        stretch = range(shape.batch) if batches is None else batches
+        repeats = isinstance(stretch, range) and 0 <= stretch.start < stretch.stop <= shape.batch
+        period = self.period if repeats and len(stretch) > (self.period or 0) else None
+        return replace(self, **operands, options=values, period=period)
 
     def overflows(self, precision: Precision) -> bool:
         """Whether a stage of this precision is too narrow to hold the case's numbers."""

@@ -1,6 +1,6 @@
 """How `check`, and the tests that people usually write, fare on the library of mistakes.
 
-python -m attnladder.reference.oracle.scoring [DTYPE ...]
+python -m attnladder.reference.oracle.scoring [--backward] [DTYPE ...]
 """
 
 import sys
@@ -13,15 +13,16 @@ from attnladder.reference.core.formats import F16, FORMATS, FP8, Array, DType, f
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits, declare
-from attnladder.reference.oracle.mistakes import MISTAKES, Mistake
+from attnladder.reference.oracle.mistakes import BACKWARD_MISTAKES, MISTAKES, Mistake
 from attnladder.reference.oracle.mistakes.flash import Flash
-from attnladder.reference.oracle.probes import recipes
+from attnladder.reference.oracle.probes import backward_recipes, recipes
 from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.report import Report
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Kernel, Subject
 
 USUAL_LENGTHS = (128, 128), (113, 203), (64, 2048)
+CHEAP = 30_000  # the backward pass is scored on the probes that cost less
 
 
 class Score(NamedTuple):
@@ -44,6 +45,18 @@ def diagnose(
 ) -> Report:
     """`check` with its light probes, which are kept with their answers for the next kernel."""
     return examine(Subject(kernel), light_cases(dtype, features, 0), Limits(), strict=strict)
+
+
+def diagnose_backward(backward: Kernel, dtype: DType, features: tuple[str, ...]) -> Report:
+    """The same for a backward pass, with only its cheapest probes."""
+    return examine(Subject(backward), _cheap_backward_cases(dtype, features), Limits(), strict=True)
+
+
+@lru_cache(maxsize=2)
+def _cheap_backward_cases(dtype: DType, features: tuple[str, ...]) -> list[Case]:
+    contract = declare(dtype, features=features).for_backward()
+    every = backward_recipes(contract, 0)
+    return [each.case(contract, 0) for each in every if each.shape(Limits()).cost < CHEAP]
 
 
 def usual_tests(
@@ -133,5 +146,21 @@ def table(dtypes: list[DType]) -> None:
     print("", *survivors, sep="\n")
 
 
+def backward_scores(dtype: DType) -> None:
+    applicable = [each for each in BACKWARD_MISTAKES.values() if dtype in each.dtypes]
+    caught = named = 0
+    for each in sorted(applicable, key=lambda each: each.features):
+        report = diagnose_backward(each.kernel(), dtype, each.features)
+        names = [finding.mistake for finding in report.failures]
+        caught, named = caught + bool(names), named + (names[:1] == [each.name])
+        if names[:1] != [each.name]:
+            print(f"{each.name} gives the findings {names}", flush=True)
+    print(f"{FORMATS[dtype].name}: {len(applicable)} kernels, {caught} caught, {named} named")
+
+
 if __name__ == "__main__":
-    table([float_dtype(name) for name in sys.argv[1:] or ("f32", "f16", "bf16", "e4m3fn")])
+    if sys.argv[1:2] == ["--backward"]:
+        for name in sys.argv[2:] or ("f32", "f16", "bf16"):
+            backward_scores(float_dtype(name))
+    else:
+        table([float_dtype(name) for name in sys.argv[1:] or ("f32", "f16", "bf16", "e4m3fn")])

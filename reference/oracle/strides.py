@@ -61,17 +61,17 @@ def _room_for(array: Array, layout: str) -> Array:
         case "stepped":
             return np.full((batch, heads, length, 2 * dim + 1), gap, array.dtype)[..., 1::2]
         case "expanded":
-            return _shared_where_equal(array, axes=(0, 1))
+            return _shared_where_equal(array, gap, axes=(0, 1, 2))
         case "scalar":
-            return _shared_where_equal(array, axes=(0, 1, 2, 3))
+            return _shared_where_equal(array, gap, axes=(0, 1, 2, 3))
         case _ if layout in FAR_AXES and array.shape[FAR_AXES[layout]] > 1:
             axis = FAR_AXES[layout]
             return np.moveaxis(_far_apart(np.moveaxis(array, axis, 0)), 0, axis)
     return np.empty(array.shape, array.dtype)
 
 
-def _shared_where_equal(array: Array, axes: tuple[int, ...]) -> Array:
-    room = np.empty(array.shape, array.dtype)
+def _shared_where_equal(array: Array, gap: float, axes: tuple[int, ...]) -> Array:
+    room = np.full(array.shape, gap, array.dtype)
     strides = list(room.strides)
     for axis in axes:
         if (array == array.take([0], axis)).all():

@@ -32,9 +32,12 @@ def sizes_not_reached(shapes: Sequence[Shape]) -> Iterator[str]:
     pages = f", {most.pages:,} pages" if most.pages else ""
     yield (
         f"no probe went beyond {most.batch:,} batches, {most.heads:,} heads, {most.queries:,} "
-        f"queries, {most.keys:,} keys{pages} or a head size of {most.dim}, and the largest matrix "
-        f"of scores was {largest.queries:,} x {largest.keys:,}; add your own sizes with `shapes`"
+        f"queries, {most.keys:,} keys{pages} or a head size of {most.dim}, each taken by "
+        f"itself: the largest matrix of scores was {largest.queries:,} x "
+        f"{largest.keys:,}; add your own sizes with `shapes`"
     )
+    if page_sizes := sorted({shape.page_size for shape in shapes if shape.pages}):
+        yield f"the only page sizes were {', '.join(map(str, page_sizes))}; see `limits.page_sizes`"
 
 
 def not_declared(contract: Contract, with_backward: bool) -> Iterator[str]:

@@ -212,13 +212,18 @@ def _recipes(
     if arguments.integer("seed", seed) < 0:
         raise ArgumentError(f"seed is {seed}; it cannot be negative")
     asked = asked_probes(shapes, contract)
-    lost, ours = set(_layouts_lost(arrays)), []
-    for recipe in (backward_recipes if of_backward else recipes)(contract, seed):
+    asked = with_grad_out(asked, seed) if of_backward else asked
+    ours = (backward_recipes if of_backward else recipes)(contract, seed)
+    return list(_possible(asked, arrays)), list(_possible(ours, arrays))
+
+
+def _possible(chosen: Iterable[Recipe], arrays: str) -> Iterator[Recipe]:
+    lost = set(_layouts_lost(arrays))
+    for recipe in chosen:
         if lost.isdisjoint(layouts_of(recipe.strides).values()):
-            ours.append(recipe)
+            yield recipe
         elif "strides" not in recipe.name:  # it is about more than its layout
-            ours.append(replace(recipe, strides="contiguous"))
-    return list(with_grad_out(asked, seed) if of_backward else asked), ours
+            yield replace(recipe, strides="contiguous")
 
 
 def _layouts_lost(arrays: str) -> list[str]:

@@ -3,12 +3,15 @@
 Each clue is an observation: a call that was made and passed, or an element that is out of bounds.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from attnladder.reference.core.formats import Array
-from attnladder.reference.oracle.contract import Limits
+from attnladder.reference.core.options import OPTION_FEATURES
+from attnladder.reference.oracle.case import Case
+from attnladder.reference.oracle.contract import FEATURES, Limits
 from attnladder.reference.oracle.diagnosis import variants
 from attnladder.reference.oracle.diagnosis.experiments import Experiments
 from attnladder.reference.oracle.diagnosis.variants import Size
@@ -20,6 +23,7 @@ FEW_QUERIES = 64  # up to here, a kernel may be on its path for decoding
 DRAWS = range(4)  # the seeds of an experiment with new values, which must all agree
 LARGE_LOGIT = 16.0
 LARGEST_USUAL_HEAD = 256
+CHANCE = 0.002  # a pattern among the failures is told only if it is less likely than this
 
 
 def what_it_takes(
@@ -98,6 +102,46 @@ def _head_sizes(
             f"it passes with a head size of {' or '.join(passing)}, and the probes that fail have "
             f"{', '.join(map(str, failing))}"
         )
+
+
+def what_failures_share(
+    smallest: Trial, failed: Sequence[Trial], passed: Sequence[Trial]
+) -> Iterator[str]:
+    """What all the probes that fail have, or none has, where chance would not explain that.
+
+    This finds the options that lead a kernel around its bug, which taking options away cannot.
+    """
+    case = smallest.case
+    peers = [
+        _traits(each.case)
+        for each in passed
+        if case.features - {"lse"} <= each.case.features
+        and all(size.of(each.case) >= size.of(case) for size in Size)
+    ]
+    failing = [_traits(each.case) for each in failed]
+
+    def is_no_chance(among_peers: int) -> bool:
+        """Whether it is unlikely that the failures would all miss so many of the peers."""
+        probes, count = len(peers) + len(failing), len(failing)
+        return math.comb(probes - among_peers, count) / math.comb(probes, count) < CHANCE
+
+    always = set.intersection(*failing) - FEATURES.keys()
+    always = {each for each in always if is_no_chance(sum(each not in peer for peer in peers))}
+    if always:
+        yield f"every probe that fails has {' and '.join(sorted(always))}"
+    never = OPTION_FEATURES.keys() - set.union(*failing)
+    never = {each for each in never if is_no_chance(sum(each in peer for peer in peers))}
+    if never:
+        yield f"no probe that also has {' or '.join(sorted(never))} fails"
+
+
+def _traits(case: Case) -> set[str]:
+    is_placed = "past_len" in case.options
+    traits = {
+        "more queries than keys": case.shape.queries > case.shape.keys,
+        "a negative past_len": is_placed and min(case.problem.past_len) < 0,
+    }
+    return case.features | {words for words in traits if traits[words]}
 
 
 def largest_logit(trial: Trial) -> float:

@@ -89,6 +89,8 @@ class Diagnosis:
 
         smallest, with_all_keys = shrink(self.experiments, example, is_as_telling)
         evidence = [*clues.what_it_takes(self.experiments, smallest, trials)]
+        if not smallest.case.layouts:  # the probes of layouts are too much alike
+            evidence += clues.what_failures_share(smallest, trials, self.passed)
         if example.fault in (Fault.OUT, Fault.LSE):
             evidence += clues.where_wrong(example)
             evidence += weights.read_out(self.experiments, smallest, with_all_keys)
@@ -118,7 +120,9 @@ class Diagnosis:
     def _unsteady(self) -> Iterator[Finding]:
         """If one call gives different answers, then no formula explains them."""
         self.experiments.renew()
-        for trial in [trial for trial in self.failed if trial.case.earlier is None][:3]:
+        # What lies outside a view differs from call to call, so a wrong stride would look the same.
+        plain = [each for each in self.failed if not each.case.earlier and not each.case.layouts]
+        for trial in plain[:3]:
             again = [self.experiments.run(trial.case) for _ in range(2)]
             if any(each is not None and _differ(trial, each) for each in again):
                 trials = self._take(lambda _: True)
@@ -198,7 +202,9 @@ class Diagnosis:
             if hypothesis.mistake._evidence == "error size":
                 evidence = [*preset_hint(trials, self.passed)]  # rounding is in no one place
             if support.against:
-                evidence.append("other probes would show this and pass: it is on one path only")
+                evidence.append(
+                    "it makes this mistake on only some of the calls that could show it"
+                )
             name, details = hypothesis.mistake.name, (smallest.detail, *evidence)
             yield Finding(name, hypothesis.message, _names(trials), smallest.case, details)
 

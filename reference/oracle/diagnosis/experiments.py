@@ -13,6 +13,8 @@ from attnladder.reference.oracle.trial import Fault, Runner, Trial
 
 ALLOWANCE = 60_000_000  # the cost of the calls that one step of a diagnosis may make
 CALL_COST = 400_000  # what each call counts for besides, so that a step makes at most 150
+REPEATS_DISCOUNT = 16  # where the batches repeat, the exact answer is nearly free
+MOST_HEADS = 20_000  # in all, where they do not: the exact answer takes each head by itself
 
 
 @dataclass
@@ -36,7 +38,9 @@ class Experiments:
         allowed = case if self.limits is None else within(case, self.limits)
         if allowed is None or allowed.overflows(allowed.precision):
             return None
-        self.allowance -= allowed.cost + CALL_COST
+        if allowed.period is None and allowed.shape.batch * allowed.shape.heads > MOST_HEADS:
+            return None
+        self.allowance -= allowed.cost // (REPEATS_DISCOUNT if allowed.period else 1) + CALL_COST
         if np.isnan(allowed.expected.out).any():  # poisoned padding has come into view
             return None
         trial = self.subject.try_on(allowed)

@@ -141,7 +141,8 @@ def with_ordinary_logits(case: Case, seed: int, head_size: tuple[int, int] | Non
         padded = np.pad(case.v.astype(F32), [*3 * [(0, 0)], (0, -case.shape.v_dim % v_dim)])
         v = _stored(padded.reshape(*v.shape[:3], -1, v_dim).mean(3), like=v)
     grad_out = None if case.grad_out is None else case.grad_out.take(range(v_dim), 3, mode="wrap")
-    return replace(case, q=q.astype(case.q.dtype), k=k.astype(case.k.dtype), v=v, grad_out=grad_out)
+    q, k = q.astype(case.q.dtype), k.astype(case.k.dtype)
+    return replace(case, q=q, k=k, v=v, grad_out=grad_out, period=None)
 
 
 def with_fresh_values(case: Case, rng: np.random.Generator) -> Case:
@@ -154,7 +155,7 @@ def with_fresh_values(case: Case, rng: np.random.Generator) -> Case:
         for name, array in case.arrays.items()
         if name in (*FEATURES["descale"], *FEATURES["sinks"])
     }
-    return replace(_with(case, **per_head), k=_stored(k, like=case.k), v=v)
+    return replace(_with(case, **per_head), k=_stored(k, like=case.k), v=v, period=None)
 
 
 def _stored(values: Array, like: Array) -> Array:

@@ -39,7 +39,7 @@ def _repeated_in_backward() -> Iterator[Mistake]:
 
 MISTAKES = MappingProxyType(_defined_in(masks, addressing, logits, softmax, rounding, calls))
 BACKWARD_MISTAKES = MappingProxyType(
-    {each.name: each for each in _repeated_in_backward()} | _defined_in(gradients)
+    _defined_in(gradients) | {each.name: each for each in _repeated_in_backward()}
 )
 
 __all__ = ["BACKWARD_MISTAKES", "MISTAKES", "Mistake"]

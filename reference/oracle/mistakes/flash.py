@@ -110,7 +110,7 @@ class Flash:
     def mask(self) -> Array:
         return np.asarray(self.problem.mask)
 
-    def visible(self) -> Array:
+    def band(self) -> Array:
         problem, keys = self.problem, np.arange(self.problem.keys)
         visible: Array = keys < self.kv_len()
         if problem.causal:
@@ -118,7 +118,10 @@ class Flash:
         if problem.window:
             (left, right), position = self.window(), self.rows() + self.past_len()
             visible = visible & (keys >= position - left) & (keys <= position + right)
-        return visible if problem.mask is None else visible & self.mask()
+        return visible
+
+    def visible(self) -> Array:
+        return self.band() if self.problem.mask is None else self.band() & self.mask()
 
     # From Q and K to the logits.
 

@@ -11,6 +11,14 @@ from attnladder.reference.oracle.mistakes.mistake import TILES, mistake
 LN_2 = math.log(2)
 _AXES = ("batch", "head")
 
+
+# It comes first, so that it wins a tie with a mistake that also gives zeros on small calls.
+@mistake("the gradient is all zeros")
+class GradientIsZero(FlashBackward):
+    def factor(self, name: str) -> float:
+        return 0.0
+
+
 # Recomputing P.
 
 
@@ -254,9 +262,3 @@ class GroupSummedModulo(FlashBackward):
     def over_group(self, name: str, of_each_head: Array) -> Array:
         batch, kv_heads, *rest = getattr(self.problem, name).shape
         return np.asarray(of_each_head.reshape(batch, -1, kv_heads, *rest).sum(1))
-
-
-@mistake("the gradient is all zeros")
-class GradientIsZero(FlashBackward):
-    def factor(self, name: str) -> float:
-        return 0.0

@@ -71,14 +71,15 @@ class Log2eWithoutExp2(Flash):
 
 
 _OPERANDS = ("k", "v", "q")
+_IGNORED = (*(f"{name}_descale is" for name in _OPERANDS), "k_descale and v_descale are")
 
 
-@mistake("{operand}_descale is ignored", "descale", operand=_OPERANDS)
+@mistake("{which} ignored", "descale", which=(*_IGNORED, "q_descale, k_descale and v_descale are"))
 class DescaleIgnored(Flash):
-    operand: str
+    which: str
 
     def descale(self, name: str) -> Array:
-        return super().descale(name) ** (name != self.operand)
+        return super().descale(name) ** (f"{name}_descale" not in self.which)
 
 
 @mistake("{operand}_descale divides, where it should multiply", "descale", operand=_OPERANDS)
@@ -128,10 +129,23 @@ class SoftcapClips(Flash):
         return scores.clip(-limit, limit)
 
 
-@mistake("the bias is added before softcap; it must come after", "softcap", "bias")
+@mistake(
+    "{which} added before softcap; it must come after",
+    "softcap",
+    "bias",
+    which=("the bias is", "the bias, with the mask as -inf, is"),
+)
 class BiasBeforeSoftcap(Flash):
+    which: str
+
     def logits(self, visible: Array) -> Array:
-        return np.where(visible, self.capped(self.scores() + self.bias()), -np.inf)
+        biased = self.scores() + self.bias()
+        if "mask" in self.which and self.problem.mask is not None and self.problem.softcap:
+            biased, visible = np.where(self.mask(), biased, -np.inf), self.band()
+        return np.where(visible, self.capped(biased), -np.inf)
+
+    def values(self, visible: Array) -> Array:
+        return super().values(visible | self.band())
 
 
 @mistake("the bias is ignored", "bias")

@@ -19,7 +19,7 @@ def recipes(contract: Contract, seed: int) -> list[Recipe]:
     """Every probe of ours that suits the contract: first the light ones, then the heavy."""
     ours = [
         *family_probes(contract, seed),
-        *stride_probes(),
+        *stride_probes(contract),
         *covering_probes(contract, seed),
         *model_probes(contract),
         *narrow_integer_probes(contract),

@@ -18,7 +18,24 @@ LARGEST_POOL = 1 << 27  # elements of K, which leaves out the highest numbers of
 NEAR_LAYOUTS = "bshd", "sliced", "transposed", "stepped"
 
 
-def stride_probes() -> Iterator[Recipe]:
+def in_usual_layouts(recipe: Recipe) -> Iterator[Recipe]:
+    """The probe with Q, K and V as models pass them: transposed, sliced, and K and V expanded."""
+    for layout in "bshd", "sliced":
+        yield replace(recipe, name=f"{recipe.name}-strides-{layout}", strides=layout)
+    yield replace(
+        recipe,
+        name=f"{recipe.name}-strides-expanded",
+        inputs=(*recipe.inputs, same_along(1, "k", "v")),
+        strides=dict.fromkeys("kv", "expanded"),
+    )
+
+
+def stride_probes(contract: Contract) -> Iterator[Recipe]:
+    # A layout may pick another path, so each meets each option, with a last tile of one row.
+    for feature in contract.option_features:
+        tails = Recipe(f"tails-{feature}", 129, 257, WEIGHTS, {feature: None}, past=0, dim=32)
+        yield from in_usual_layouts(tails)
+
     for layout in LAYOUTS:
         if layout not in ("contiguous", "expanded", "scalar"):
             base = Recipe(f"strides-{layout}", 5, 37, (spread(2),), batch=3, strides=layout)
@@ -72,6 +89,12 @@ def narrow_integer_probes(contract: Contract) -> Iterator[Recipe]:
         long = replace(long, keys=PAST_16_BITS)
     for feature in "causal", "mask", "bias":
         yield replace(long, name=f"{feature}-far", uses={feature: None})
+    # So few queries may take a kernel's path for decoding, so its other path gets long rows too.
+    prefill = replace(long, queries=33, keys=PAST_16_BITS)
+    for feature in "causal", "mask", "bias":
+        yield replace(prefill, name=f"{feature}-far-prefill", uses={feature: None})
+    uses_pages = {"paged": None, "kv_len": prefill.keys - 2}
+    yield replace(prefill, name="pages-far-prefill", uses=uses_pages)
     yield replace(long, name="window-far", uses={"window": (5, 1)})
     yield replace(long, name="window-far-and-wide", uses={"window": (PAST_16_BITS - 400, 0)})
     yield replace(long, name="kv-len-far", uses={"kv_len": long.keys - 2})
@@ -104,3 +127,7 @@ def narrow_integer_probes(contract: Contract) -> Iterator[Recipe]:
     # The batches repeat, so these are cheap to judge. A CUDA grid's y and z end at 65,535.
     yield replace(wide, name="batch-4101", keys=3, batch=4101, period=3)
     yield replace(wide, name="batch-515-heads-128", keys=2, batch=515, heads=(128,) * 3, period=3)
+    widest = replace(wide, name="batch-65537", keys=2, batch=(1 << 16) + 1, period=3)
+    shape = widest.shape(contract.limits)
+    if shape.batch * max(shape.queries, shape.keys) * dim <= 2 * LONGEST_CACHE:
+        yield widest

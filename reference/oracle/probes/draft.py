@@ -242,7 +242,7 @@ class Draft:
         if recipe.period is None:
             return case
         repeated = case.select(batches=range(recipe.shape(contract.limits).batch))
-        return replace(repeated, period=self.batch)
+        return replace(repeated, period=self.batch if len(repeated.q) > self.batch else None)
 
 
 def _store(values: Array, dtype: DType) -> Array:

@@ -191,7 +191,8 @@ def _caches(contract: Contract) -> Iterator[Recipe]:
     # Most of the splits of the short sequence are empty.
     yield Recipe("kv-len-long", 1, 2100, WEIGHTS, {"kv_len": (2049, 7)}, batch=2, heads=ONE_HEAD)
     limits = contract.limits
-    usual = sorted({limits.page_size_near(size) for size in (1, 5, 16, 64, 256, 768)})
+    # Powers of two, and sizes between them, which a kernel's tile does not divide.
+    usual = sorted({limits.page_size_near(size) for size in (1, 5, 16, 48, 64, 96, 192, 256, 768)})
     for size in limits.page_sizes or usual:
         yield Recipe(f"pages-of-{size}", 9, max(3 * size, 150), WEIGHTS, {"paged": size}, batch=2)
     yield Recipe("page-0-shared", 3, 150, (*WEIGHTS, patterns.page_0), {"paged": None}, batch=2)

@@ -8,6 +8,7 @@ from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.oracle.contract import Contract
+from attnladder.reference.oracle.probes.addresses import in_usual_layouts
 from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.probes.patterns import many_at_once
 
@@ -41,7 +42,10 @@ def model_probes(contract: Contract) -> Iterator[Recipe]:
 
 
 def asked_probes(shapes: Any, contract: Contract) -> Iterator[Recipe]:
-    """Each shape plain, with each declared option by itself, and with all of them."""
+    """Each shape plain, with each declared option by itself, and with all of them.
+
+    The plain call and the fullest also come in the layouts that models use.
+    """
     if isinstance(shapes, Mapping):
         shapes = [shapes]
     if isinstance(shapes, str) or not isinstance(shapes, Iterable):
@@ -57,6 +61,7 @@ def asked_probes(shapes: Any, contract: Contract) -> Iterator[Recipe]:
         yield replace(plain, lse=False)
         if "lse" in contract.features:
             yield replace(plain, name=f"{plain.name}-lse")
+        fullest = plain
         for name, used in choices.items():
             uses: dict[str, Any] = {each: settings.get(each) for each in used}
             if "paged" in used or "kv_len" in used:  # the last sequence has all of the keys
@@ -64,7 +69,10 @@ def asked_probes(shapes: Any, contract: Contract) -> Iterator[Recipe]:
                 uses["kv_len"] = [max(plain.keys - step * n, 1) for n in range(plain.batch)][::-1]
                 if name == "kv_len":
                     uses["kv_len"][-1] = max(plain.keys - 1, 1)
-            yield replace(plain, name=f"{plain.name}-{name}", uses=uses)
+            fullest = replace(plain, name=f"{plain.name}-{name}", uses=uses)
+            yield fullest
+        for recipe in [plain, fullest] if choices else [plain]:
+            yield from (each for each in in_usual_layouts(recipe) if each.suits(contract))
         for feature, variant in _other_shapes_of_v(plain).items():
             if feature in contract.features:
                 yield replace(variant, name=f"{plain.name}-{feature}")

@@ -73,6 +73,26 @@ def test_a_path_for_one_query_and_one_head_size_is_located():
         assert words in str(finding)
 
 
+def test_an_option_that_leads_around_the_bug_is_told(few_probes):
+    def kernel(q, k, v, window=None, **options):
+        return al.attention(q, k, v, window=window if "causal" in options else None, **options)
+
+    few_probes("tiny-", "causal-window")
+    report = al.check(kernel, dtype="f32", features=["causal", "window", "kv_len"])
+    assert "no probe that also has causal fails" in str(report)
+
+
+def test_a_read_outside_a_view_is_not_taken_for_leftover_state(few_probes):
+    rng = np.random.default_rng(0)
+
+    def kernel(q, k, v):  # the noise stands for whatever lies beside the view
+        return al.attention(q, k, v) + (not q.flags.c_contiguous) * rng.random(dtype=F32)
+
+    few_probes("strides-q-")
+    (finding,) = al.check(kernel, dtype="f32", limits=SMALL).failures
+    assert finding.mistake == "strides_ignored"
+
+
 def test_a_name_that_fits_one_probe_by_chance_is_not_given():
     """With one KV head, this bug gives just what `descale_shared` does."""
     q, k, v = qkv(4, kv_heads=1, dim=32)

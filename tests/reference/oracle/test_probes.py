@@ -70,3 +70,22 @@ def test_every_array_that_a_probe_passes_has_its_axes_in_the_table_of_options():
     case = Recipe("all", uses=uses).case(declare("f32", features=FEATURES), 0)
     for name in case.arrays.keys() - {"q", "k", "v"}:
         assert len(OPTIONS[name].axes) == case.arrays[name].ndim, name
+
+
+def test_rare_sizes_meet_the_paths_on_which_they_matter():
+    contract = declare("f16", features=["causal", "mask", "paged"], limits={"page_multiple": 64})
+    probes = [(each, each.shape(contract.limits)) for each in recipes(contract, 0)]
+    assert any("mask" in x.uses and size.keys > 2**16 and size.queries > 32 for x, size in probes)
+    assert any(size.page_size == 192 for _, size in probes)
+    assert any(size.batch > 2**16 for _, size in probes)
+    expanded = [(x, size) for x, size in probes if "expanded" in layouts_of(x.strides).values()]
+    assert any("causal" in x.uses and size.queries % 128 == 1 for x, size in expanded)
+
+
+def test_a_stretch_of_repeating_batches_keeps_its_answer():
+    recipe = Recipe("wide", 2, 5, uses={"kv_len": None}, batch=11, period=3)
+    whole = recipe.case(declare("f32", features=["kv_len"]), 0)
+    for batches in range(4, 11), range(5, 7), range(2, 15):
+        part = whole.select(batches=batches)
+        exact = al.attention(part.q, part.k, part.v, rung="exact", **part.options)
+        np.testing.assert_allclose(part.expected.out, exact)
