@@ -105,3 +105,55 @@ def test_jax_s_empty_rows_are_a_note():
     probes = al.probes(dtype="f32", features=["mask"], arrays="jax")
     (probe,) = (each for each in probes if str(each) == "mask-hides-some-rows")
     assert [note.mistake for note in probe(jax_attention).notes] == ["empty_row_averages_v"]
+
+
+# Gradients. The forward pass is covered above, so these run the backward's probes only.
+
+
+def backward_probes(**arguments):
+    return [probe for probe in al.probes(**arguments) if str(probe).startswith("backward-")]
+
+
+def a_share(probes, dtype, seed):
+    """Each dtype and seed takes other probes. `BACKWARD_PROBE_STRIDE=1` runs all of them."""
+    stride = int(os.environ.get("BACKWARD_PROBE_STRIDE", 12))
+    return probes[(HALVES_AND_SINGLE.index(dtype) + 3 * seed) % stride :: stride]
+
+
+@slow
+@pytest.mark.parametrize("dtype", HALVES_AND_SINGLE)
+def test_our_gradients(dtype):
+    ours = {"backward": al.attention_backward, "precision": al.Precision(probs=F32), "strict": True}
+    for seed in SEEDS:
+        probes = backward_probes(dtype=dtype, features=FEATURES, seed=seed, **ours)
+        for probe in a_share(probes, dtype, seed):
+            probe(al.attention)
+
+
+@slow
+@pytest.mark.parametrize("dtype", HALVES_AND_SINGLE)
+def test_pytorch_s_gradients(dtype):
+    torch = peer("torch")
+    kernel = al.adapters.from_sdpa(torch.nn.functional.scaled_dot_product_attention)
+    backends, autograd = torch.nn.attention.SDPBackend, {"arrays": "torch", "backward": "autograd"}
+    for seed in SEEDS:
+        probes = backward_probes(dtype=dtype, features=kernel.features, seed=seed, **autograd)
+        stored_often = [x for x in probes if str(x).endswith(("513x64", "heads-40-1-1"))]
+        for probe in *a_share(probes, dtype, seed), *stored_often:
+            for backend in backends.MATH, backends.FLASH_ATTENTION:
+                with torch.nn.attention.sdpa_kernel([backend, backends.MATH]):
+                    probe(kernel)
+
+
+@slow
+@pytest.mark.parametrize("dtype", HALVES_AND_SINGLE)
+def test_jax_s_gradients(dtype):
+    """These limits leave few shapes, each of which JAX takes seconds to compile."""
+    peer("jax")
+    sizes = {"max_queries": 24, "query_multiple": 24, "max_keys": 72, "key_multiple": 72}
+    limits = al.Limits(alignment="start", head_sizes=32, max_batch=1, max_heads=2, **sizes)
+    autograd = {"arrays": "jax", "backward": "autograd", "limits": limits}
+    for seed in SEEDS:
+        probes = backward_probes(dtype=dtype, features=JAX_FEATURES, seed=seed, **autograd)
+        for probe in a_share(probes, dtype, seed):
+            probe(jax_attention)

@@ -135,7 +135,7 @@ def test_a_preset_is_offered_for_its_own_rounding():
 @pytest.mark.parametrize("cause", REPORTED)
 def test_a_reported_bug_is_caught_and_located(cause, seed):
     kernel, dtype, features, name, clues = REPORTED[cause]
-    limits = {"head_sizes": [64, 128]}
+    limits = {"head_sizes": [64, 128], "max_batch": 515}  # the kernel loops over batches in Python
     report = al.check(kernel, dtype=dtype, features=features.split(), limits=limits, seed=seed)
     (finding,) = report.failures
     assert finding.mistake in (None, name)
