@@ -50,6 +50,15 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
             ) from None
 
 
+def load_npy(path: str | os.PathLike[str]) -> Array:
+    with open(path, "rb") as file:
+        try:
+            source = file if file.seekable() else io.BytesIO(file.read())
+            return np.lib.format.read_array(source, allow_pickle=False)
+        except _DAMAGED as error:
+            raise ArgumentError(f"{path} cannot be read as an .npy of numbers: {error}") from None
+
+
 def _arrays_in(archive: zipfile.ZipFile) -> dict[str, Array]:
     entries = [
         entry

@@ -83,5 +83,5 @@ def _from_fused(builder: Builder, op: Op) -> list[Value]:
         else:
             ins, body = {"%largest": row_max, "%weight": row_sum}, partial(statistic, clause.kind)
             made = builder.generic(name, ins, out, body, attention.loop_names).value
-        results.append(builder.reshape(made, value.type))
+        results.append(loops.as_declared(clause, made))
     return results

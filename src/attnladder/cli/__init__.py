@@ -9,6 +9,7 @@ from attnladder import __version__
 from attnladder.bench.command import bench
 from attnladder.cli.check import check
 from attnladder.cli.climb import climb
+from attnladder.cli.compare import bisect, compare
 from attnladder.cli.course import course
 from attnladder.cli.grade import grade
 from attnladder.cli.layout import layout
@@ -20,7 +21,7 @@ from attnladder.optimized.gpu.first_use import DeviceCheckError
 from attnladder.reference.core.errors import AttnladderError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (climb, run, opt, check, bench, rungs, layout, course, grade):
+for command in (climb, run, opt, compare, bisect, check, bench, rungs, layout, course, grade):
     app.command()(command)
 
 

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
@@ -25,6 +24,7 @@ _COLOURS = {OK: "green", FAIL: "bold red", UNDETERMINED: "yellow"}
 def climb(
     file: common.File,
     inputs: common.Inputs = None,
+    input: common.Input = None,
     func: common.Func = None,
     seed: common.Seed = 0,
     dims: common.Dims = None,
@@ -40,15 +40,16 @@ def climb(
 ) -> None:
     """Run a module on every rung, and check each against the one below and against float64."""
     program = common.open_program(file, func)
-    arguments = common.arguments_for(program, inputs, seed, dims)
-    with Console(stderr=True).status("climbing") as status, collected_complaints() as complaints:
-        report = climbing.climb(program, arguments, status.update, top or None)
+    arguments = common.arguments_for(program, inputs, seed, dims, input)
+    with common.progress() as show, collected_complaints() as complaints:
+        report = climbing.climb(program, arguments, show, top or None)
     if complaints.failed_checks:  # every rung runs the module, so the first speaks for the rest
         report.note(f"One of the module's own checks fails: {complaints.failed_checks[0]}")
     if as_json:
         common.print_json(_as_dict(report))
     else:
-        _print(report, f"inputs from {inputs}" if inputs else f"random inputs, seed {seed}")
+        given = f"inputs from {inputs or 'the command line'}"
+        _print(report, given if inputs or input else f"random inputs, seed {seed}")
     if not report.ok or (strict and report.verdict != Verdict.PASS):
         raise typer.Exit(1)
 
@@ -76,6 +77,8 @@ def _facts(problem: Problem) -> dict[str, Any]:
         "kv_len": problem.kv_len,
         "dense_mask": problem.mask is not None,
         "bias": problem.bias is not None,
+        "sinks": problem.sinks is not None,
+        "scale_by_head": problem.q_descale is not None,
         "config": None if problem.config == NO_SETTINGS else asdict(problem.config),
     }
 
@@ -105,8 +108,10 @@ def _describe(problem: Problem) -> str:
     if facts["dense_mask"]:
         masks.append("dense")
     scores = f"scale {problem.scale:.4g}"
+    scores += " times one for each head" if facts["scale_by_head"] else ""
     scores += f", softcap {problem.softcap:.4g}" if problem.softcap else ""
     scores += ", bias" if facts["bias"] else ""
+    scores += ", sinks" if facts["sinks"] else ""
     return (
         "  heads    batch {batch}; Q {heads}, K {k_heads}, V {v_heads}\n"
         "  lengths  {queries} queries, {keys} keys; head size {dim}, in V {v_dim}\n"

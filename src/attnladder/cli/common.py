@@ -4,7 +4,11 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,11 +17,14 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from attnladder.cli.spelled_arrays import SPELLINGS, spelled_arrays
 from attnladder.program import Program, from_bytes, load
 from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.files import load_arrays
 from attnladder.reference.core.formats import Array
 from attnladder.reference.ir.modules.reader import MAX_CHARACTERS, examples
+
+PROGRESS_SECONDS = 10
 
 File = Annotated[
     str,
@@ -32,6 +39,7 @@ Func = Annotated[
 Inputs = Annotated[
     Path | None, typer.Option(help="An .npz that holds arg0, arg1, ... Default: random inputs.")
 ]
+Input = Annotated[list[str] | None, typer.Option(help=f"An argument, once for each: {SPELLINGS}.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the random inputs.")]
 Dims = Annotated[
     str | None,
@@ -47,9 +55,20 @@ def open_program(file: str, func: str | None) -> Program:
 
 
 def arguments_for(
-    program: Program, inputs: Path | None, seed: int, dims: str | None
+    program: Program,
+    inputs: Path | None,
+    seed: int,
+    dims: str | None,
+    spelled: list[str] | None = None,
 ) -> Sequence[Array]:
     sizes = dynamic_sizes(program, dims)
+    if spelled:
+        if inputs is not None or dims is not None:
+            raise ArgumentError(
+                "--input gives the arguments, so it cannot go with --inputs or --dims"
+            )
+        types = [argument.type for argument in program.function.body.arguments]
+        return spelled_arrays(spelled, types, "--input")
     if inputs is None:
         return program.random_inputs(seed, sizes)
     if dims is not None:
@@ -76,6 +95,32 @@ def dynamic_sizes(program: Program, dims: str | None) -> int | list[int] | None:
     except ValueError:
         raise ArgumentError(f"--dims is {dims!r}; give sizes such as 64, or 8,64,64") from None
     return sizes[0] if len(sizes) == 1 else sizes
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Gives a function to call with the step in hand. A terminal shows that beside a spinner.
+
+    Anywhere else, as in a log, a line every few seconds names it. A quick command prints none.
+    """
+    console, start, step = Console(stderr=True), time.monotonic(), ["starting"]
+    if console.is_terminal:
+        with console.status(step[0]) as status:
+            yield lambda text: status.update(Text(text))
+        return
+    finished = threading.Event()
+
+    def report() -> None:
+        while not finished.wait(PROGRESS_SECONDS):
+            print(f"{time.monotonic() - start:.0f} s: {step[0]}", file=sys.stderr, flush=True)
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield partial(step.__setitem__, 0)
+    finally:
+        finished.set()
+        reporter.join()
 
 
 def print_json(report: Any) -> None:

@@ -39,6 +39,7 @@ def run(
     file: common.File,
     rung: Annotated[str, typer.Option(help="auto, or one that `attnladder rungs` lists.")] = "auto",
     inputs: common.Inputs = None,
+    input: common.Input = None,
     output: Annotated[
         Path | None, typer.Option(help="Write out0, out1, ... to this .npz. Default: print them.")
     ] = None,
@@ -49,11 +50,12 @@ def run(
 ) -> None:
     """Run a module on one rung."""
     program = common.open_program(file, func)
-    for source in (inputs, Path(file)):
+    spelled = [Path(text.partition("@")[2]) for text in input or [] if "@" in text]
+    for source in (inputs, Path(file), *spelled):
         if output and source and output.exists() and source.exists() and output.samefile(source):
             raise ArgumentError(f"--output would overwrite the input {source}; name another file")
     with collected_complaints() as complaints:
-        results = program.run(*common.arguments_for(program, inputs, seed, dims), rung=rung)
+        results = program.run(*common.arguments_for(program, inputs, seed, dims, input), rung=rung)
     named = {f"out{index}": result for index, result in enumerate(results)}
     if output:
         save_arrays(output, named)

@@ -16,7 +16,7 @@ MOST_TILES = 600  # a few seconds in the emulator
 SAMPLE_ROWS = 2 * TILE
 
 
-def _options(problem: Problem) -> dict[str, Any]:
+def options_of(problem: Problem) -> dict[str, Any]:
     """All that lifting can set."""
     names = "scale softcap causal window past_len kv_len mask bias sinks q_descale out_dtype config"
     return {name: getattr(problem, name) for name in names.split()}
@@ -24,7 +24,7 @@ def _options(problem: Problem) -> dict[str, Any]:
 
 def quantised(problem: Problem, dtype: DType) -> Problem:
     """The problem with Q, K and V in FP8, each with a scale for each head."""
-    options = _options(problem)
+    options = options_of(problem)
     for name in "qkv":
         stored = getattr(problem, name)
         if stored.dtype != dtype:
@@ -50,7 +50,7 @@ def part_of(problem: Problem, part: Part) -> Problem:
     """The last query head reads the last head of K and of V, whatever the grouping."""
     if part == WHOLE:
         return problem
-    options = _options(problem)
+    options = options_of(problem)
     options["past_len"] = problem.past_len[-1] + part[2].start
     options["kv_len"] = problem.kv_len and problem.kv_len[-1]
     for name in "mask", "bias":

@@ -18,7 +18,7 @@ class Run(NamedTuple):
     float64: list[Array]  # the same, were they not to round
 
 
-class _Recorder(Interpreter):
+class Recorder(Interpreter):
     """Its `watch` also sees inside loops and branches, and sees their arguments."""
 
     def run_block(
@@ -52,7 +52,7 @@ def recorded(lifted: Lifted, arguments: list[Array]) -> Iterator[tuple[Site, lis
         return Interpreter(OPS, **options).run_block(block, arrays)
 
     if needs:
-        _Recorder(OPS, watch=watch).run(lifted.source, arguments)
+        Recorder(OPS, watch=watch).run(lifted.source, arguments)
     for site in needs:
         runs = []
         for values in snapshots[site]:

@@ -121,7 +121,7 @@ def test_a_narrow_v_does_not_narrow_p():
 @pytest.mark.parametrize(
     ("program", "reason"),
     [
-        (lambda: fused("m=3 n=? d=4 e=2", QKV, k="?x4xf32", v="?x2xf32"), "n is dynamic"),
+        (lambda: fused("m=3 n=0 d=4 e=2", QKV, k="0x4xf32", v="0x2xf32"), "loop n is 0"),
         (
             lambda: fused(
                 "b=6 " + LOOPS,
@@ -138,3 +138,19 @@ def test_what_irees_op_cannot_say_stays(program, reason):
     after = program().opt("to-online")
     assert reason in after.notes[0]
     assert str(after) == str(program())
+
+
+def test_dynamic_sizes_go_online_and_are_tiled():
+    inputs = 'query %q "(b m) d" key %k "b/2 n d" value %v "b/2 n e" causal 0'
+    program = al.parse(f"""
+      func.func @f(%q: tensor<?x4xf32>, %k: tensor<?x?x4xf32>, %v: tensor<?x?x2xf32>)
+          -> tensor<3x?xf32> {{
+        %out = attnladder.attention "b=? m=3 n=? d=4 e=2" {inputs} -> out "m (b e)"
+          : (tensor<?x4xf32>, tensor<?x?x4xf32>, tensor<?x?x2xf32>) -> tensor<3x?xf32>
+        return %out : tensor<3x?xf32>
+      }}""")
+    tiled = program.opt("to-online", "tile{block_kv=2}", "decompose")
+    assert not tiled.notes
+    for kv_heads, keys in (1, 5), (3, 2):
+        arguments = program.random_inputs(dims=[6 * kv_heads, kv_heads, keys, kv_heads, keys])
+        np.testing.assert_allclose(tiled.run(*arguments), program.run(*arguments), atol=1e-5)
