@@ -1,6 +1,6 @@
 """`BackwardProblem`: one call of the backward pass, with its arguments checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,7 +47,7 @@ class BackwardProblem(Problem):
         self.grad_out = self._like_out("grad_out", grad_out)
         self.lse = self._like_lse("lse", lse)
         self.grad_lse = None if grad_lse is None else self._like_lse("grad_lse", grad_lse)
-        self.wrt = checked_wrt(wrt, self)
+        self.wrt = checked_wrt(wrt, {"q": q, "k": k, "v": v, **options})
 
         self.gradient_shapes: dict[str, tuple[int, ...]] = {}
         self.gradient_dtypes: dict[str, DType] = {}
@@ -130,7 +130,7 @@ class BackwardProblem(Problem):
         return tuple(found)
 
 
-def checked_wrt(wrt: Any, problem: Problem) -> tuple[str, ...]:
+def checked_wrt(wrt: Any, given: Mapping[str, Any]) -> tuple[str, ...]:
     """The names of the operands whose gradients are wanted. Each must have been given."""
     if not isinstance(wrt, tuple | list) or not all(isinstance(name, str) for name in wrt):
         raise ArgumentTypeError(f'wrt must be a tuple of names, such as ("q",), not {wrt!r}')
@@ -139,7 +139,7 @@ def checked_wrt(wrt: Any, problem: Problem) -> tuple[str, ...]:
     for name in wrt:
         if name not in DIFFERENTIABLE:
             raise ArgumentError(f"wrt names {name!r}; choose from {', '.join(DIFFERENTIABLE)}")
-        if getattr(problem, name) is None:
+        if given.get(name) is None:
             raise ArgumentError(f"wrt names {name!r}, but no {name} was given")
         if wrt.count(name) > 1:
             raise ArgumentError(f"wrt names {name!r} twice")

@@ -7,12 +7,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from attnladder import foreign
+from attnladder import foreign, frameworks
+from attnladder.optimized.cpu.simd import cpu
+from attnladder.reference.core import arguments
 from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import Array
 from attnladder.reference.core.options import OPTIONS, Keywords
 from attnladder.reference.problem import Problem
-from attnladder.rungs import choose
+from attnladder.rungs import Rung, choose
 
 
 def attention(
@@ -26,7 +28,8 @@ def attention(
 ) -> Any:
     """Compute `softmax(scale * q @ k.T) @ v` for every batch and head.
 
-    The arrays may be NumPy's, PyTorch's, JAX's or CuPy's, and the result is of q's kind.
+    The arrays may be NumPy's, PyTorch's, JAX's or CuPy's, and the result is of q's kind. PyTorch
+    and JAX can differentiate the call, and compile it.
 
     Args:
         q: (B, H, M, D), with any strides, in f64, f32, f16, bf16 or FP8.
@@ -39,23 +42,19 @@ def attention(
         `out`, (B, H, M, Dv), or `(out, lse)`. A row that sees no key has out 0, and as its lse
         its sink or `-inf`.
     """
-    if type(q) is type(k) is type(v) is np.ndarray:
-        out, lse = _on_host(rung, Problem(q, k, v, **options))
+    are_numpy = type(q) is type(k) is type(v) is np.ndarray
+    if are_numpy and not frameworks.jax_follows(options):
+        out, lse = _forward(rung, Problem(q, k, v, **options))
         return (out, lse) if return_lse else out
 
     given = {"q": q, "k": k, "v": v, **options}
-    if foreign.is_on_gpu(q):
-        from attnladder import on_device  # here, so that a call on the host loads no GPU code
-
-        if results := on_device.attend(rung, bool(return_lse), given):
-            return tuple(results) if return_lse else results[0]
-    out, lse = _on_host(rung, Problem(**foreign.operands(**given)))
-    return (foreign.like(q, out), foreign.like(q, lse)) if return_lse else foreign.like(q, out)
-
-
-def _on_host(rung: str, problem: Problem) -> tuple[Array, Array]:
-    out, lse, _ = choose(rung, problem).run(problem)
-    return out if problem.layout == "bhsd" else out.swapaxes(1, 2), lse
+    if "grad_out" in options:  # `compute` would take the call for a backward one
+        raise arguments.unknown_option("grad_out", OPTIONS)
+    if (framework := frameworks.following(given)) is not None:
+        results = framework.attend(rung, given)
+    else:
+        results = compute(rung, bool(return_lse), given)
+    return tuple(results) if return_lse else results[0]
 
 
 def attention_backward(
@@ -88,14 +87,50 @@ def attention_backward(
     """
     given = {"grad_out": grad_out, "q": q, "k": k, "v": v, "out": out, "lse": lse}
     given |= {"grad_lse": grad_lse, "wrt": wrt, **options}
-    if foreign.is_on_gpu(q):
-        from attnladder import on_device
+    if (framework := frameworks.following(given)) is not None:
+        return tuple(framework.attend(rung, given))
+    return tuple(compute(rung, False, given))
 
-        if results := on_device.attend(rung, False, given):
-            return tuple(results)
-    problem = BackwardProblem(**foreign.operands(**given))
-    gradients = choose(rung, problem).run_backward(problem)
-    return tuple(foreign.like(q, gradient) for gradient in problem.for_caller(gradients))
+
+def compute(rung: str, return_lse: bool, given: dict[str, Any], *, team: int = 0) -> list[Any]:
+    """The gradients if `given` holds `grad_out`, or else `out` and perhaps `lse`, in q's library.
+
+    `team` is the entry to another library's threads, which the rung `cpu` borrows for a short call.
+    """
+    q = given["q"]
+    if foreign.is_on_gpu(q):
+        from attnladder import on_device  # here, so that a call on the host loads no GPU code
+
+        if on_gpu := on_device.attend(rung, return_lse and "grad_out" not in given, given):
+            return on_gpu
+    if "grad_out" in given:
+        results = _backward(rung, BackwardProblem(**foreign.operands(**given)), team)
+    else:
+        results = _forward(rung, Problem(**foreign.operands(**given)), team)[: 1 + return_lse]
+    return [foreign.like(q, result) for result in results]
+
+
+def _forward(rung: str, problem: Problem, team: int = 0) -> tuple[Array, ...]:
+    chosen = choose(rung, problem)
+    out, lse, _ = (
+        cpu(problem, team=team) if team and _may_borrow(chosen, problem) else chosen.run(problem)
+    )
+    return out if problem.layout == "bhsd" else out.swapaxes(1, 2), lse
+
+
+def _backward(rung: str, problem: BackwardProblem, team: int) -> tuple[Array, ...]:
+    chosen = choose(rung, problem)
+    if team and _may_borrow(chosen, problem):
+        from attnladder.optimized.cpu.backward.simd import cpu_backward
+
+        return problem.for_caller(cpu_backward(problem, team=team))
+    return problem.for_caller(chosen.run_backward(problem))
+
+
+def _may_borrow(chosen: Rung, problem: Problem) -> bool:
+    """Ctrl-C is not heard on borrowed threads, so the call must end within a second or so."""
+    pairs = problem.batch * problem.heads * problem.queries * problem.keys
+    return chosen.name == "cpu" and pairs * (problem.dim + problem.v_dim) < 1 << 35
 
 
 def _spell_out_options(function: Any) -> None:

@@ -90,14 +90,28 @@ def refuse_gradients(**values: Any) -> None:
         library = library_of(value)
         if library == "torch" and value.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise ArgumentError(
-                f"{name} requires grad, and attnladder computes no gradients; "
+                f"{name} requires grad, and this function computes no gradients; "
                 "detach it, or call under torch.no_grad()"
             )
         if library == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
             raise ArgumentTypeError(
-                f"{name} is being traced by jax.jit, grad or vmap, and attnladder needs its "
+                f"{name} is being traced by jax.jit, grad or vmap, and this function needs its "
                 "values; it computes no gradients"
             )
+
+
+def stand_in(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    """A neutral element, broadcast, on which `Problem` checks an array that it cannot read."""
+    neutral = np.array(name.endswith("descale"), dtype)
+    return np.ndarray(shape, dtype, neutral, strides=(0,) * len(shape))
+
+
+def namespace(value: Any) -> Any:
+    """The module whose functions suit an array: `torch`, `jax.numpy`, or else NumPy."""
+    library = library_of(value)
+    if library == "torch":
+        return sys.modules["torch"]
+    return sys.modules["jax"].numpy if library == "jax" else np
 
 
 def like(template: Any, array: Array) -> Any:

@@ -124,7 +124,7 @@ def _prepare_and_run(
         raise ArgumentError(f"{', '.join(layouts)} must be on the same GPU")
 
     on_host = {name: value for name, value in given.items() if name not in layouts}
-    stand_ins = {name: stand_in(name, layout) for name, layout in layouts.items()}
+    stand_ins = {name: foreign.stand_in(name, x.shape, x.dtype) for name, x in layouts.items()}
     kind = BackwardProblem if "grad_out" in given else Problem
     problem = kind(**foreign.operands(**on_host), **stand_ins)
     chosen = choose(rung, problem, on_gpu=True)
@@ -190,12 +190,6 @@ def _stays(name: str, dtype: DType) -> bool:
     if name in INTEGER_OPTIONS:
         return dtype in (np.int32, np.int64)
     return name in INPUTS or (name in FLOAT_OPTIONS and dtype in FORMATS)
-
-
-def stand_in(name: str, layout: Layout) -> Any:
-    """A neutral element, broadcast, on which `Problem` checks a shape and a dtype."""
-    neutral = np.array(name.endswith("descale"), layout.dtype)
-    return np.ndarray(layout.shape, layout.dtype, neutral, strides=(0,) * len(layout.shape))
 
 
 def _at_its_longest(problem: Problem, on_gpu: dict[str, Layout]) -> Problem:

@@ -61,14 +61,14 @@ def test_jax_s_memory_is_shared(dtype):
     assert foreign.to_numpy(array).ctypes.data == array.unsafe_buffer_pointer()
 
 
-def test_gradients_are_refused_by_name():
+def test_a_function_with_no_gradients_says_so_by_name():
     torch = peer("torch")
     q, k, v = map(torch.from_numpy, qkv())
     k = torch.nn.Parameter(k)
-    with pytest.raises(ValueError, match="k requires grad"):
-        al.attention(q, k, v)
-    with pytest.raises(ValueError, match="key requires grad"):
-        al.adapters.scaled_dot_product_attention(q, k, v)
+    with pytest.raises(ValueError, match="x requires grad"):
+        al.quantize(k)
+    with pytest.raises(ValueError, match="K requires grad"):
+        al.adapters.onnx_attention(q, k, v)
     with torch.no_grad():
         out = al.attention(q, k, v)
     al.assert_attention_close(out.requires_grad_(), q, k, v)  # judging needs no gradient
@@ -76,8 +76,8 @@ def test_gradients_are_refused_by_name():
 
 def test_jax_s_tracers_and_narrowed_float64_are_refused():
     jax = peer("jax")
-    with pytest.raises(TypeError, match="q is being traced"):
-        jax.jit(al.attention)(*qkv())
+    with pytest.raises(TypeError, match="x is being traced"):
+        jax.jit(al.quantize)(qkv()[0])
     with pytest.raises(ValueError, match="cannot hold f64"):
         al.check(al.attention, dtype="f64", arrays="jax")
 

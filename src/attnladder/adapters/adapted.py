@@ -11,7 +11,6 @@ import numpy as np
 from attnladder import foreign
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentTypeError, RefusalError
-from attnladder.reference.core.formats import FP8, Array, DType
 from attnladder.reference.core.options import OPTION_FEATURES
 
 if TYPE_CHECKING:  # a stand-in for another library's function has no need to load the oracle
@@ -89,6 +88,19 @@ def host_arrays(**values: Any) -> dict[str, Any]:
     }
 
 
+def trainable_arrays(**values: Any) -> dict[str, Any]:
+    """The same, except that an array of PyTorch or JAX stays one, for its library to follow."""
+    return {
+        name: value if foreign.namespace(value) is not np else host_arrays(**{name: value})[name]
+        for name, value in values.items()
+    }
+
+
+def in_library_of(template: Any, result: Any) -> Any:
+    """Undo `trainable_arrays`."""
+    return foreign.like(template, result) if isinstance(result, np.ndarray) else result
+
+
 def given(**arguments: Any) -> dict[str, Any]:
     """Only the arguments in use, so that a kernel need not have its signature's other ones."""
     return {name: value for name, value in arguments.items() if value is not None}
@@ -99,16 +111,16 @@ def refuse_dropout(dropout_p: float) -> None:
         raise RefusalError(f"dropout_p is {dropout_p}, and attnladder has no dropout; pass 0")
 
 
-def same_dtype(q: Array) -> DType | None:
+def same_dtype(q: Any, rung: str) -> Any:
     """`out_dtype` for libraries that answer in Q's dtype, which the rung `exact` would not."""
-    return None if q.dtype in FP8 else q.dtype
+    return q.dtype if rung == "exact" and q.dtype.itemsize > 1 else None
 
 
-def mask_or_bias(attn_mask: Array | None) -> dict[str, Array]:
+def mask_or_bias(attn_mask: Any) -> dict[str, Any]:
     """PyTorch and ONNX take either in one argument."""
     if attn_mask is None:
         return {}
-    return {"mask" if attn_mask.dtype == np.bool_ else "bias": attn_mask}
+    return {"mask" if attn_mask.dtype == foreign.namespace(attn_mask).bool else "bias": attn_mask}
 
 
 def one_mask(mask: Any, bias: Any) -> Any:

@@ -4,21 +4,25 @@ Arrays are (batch, length, heads, dim). The last query stands at the last key, -
 side of the window open, and the lse of a row that sees no key is +inf.
 """
 
+import math
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from attnladder import foreign
+from attnladder import foreign, frameworks
 from attnladder.adapters.adapted import (
     Adapted,
     Kernel,
     given,
     host_arrays,
+    in_library_of,
     negative_sides,
     open_sides,
     refuse_dropout,
     same_dtype,
+    trainable_arrays,
 )
 from attnladder.api import attention
 from attnladder.reference.core import arguments
@@ -49,15 +53,15 @@ def flash_attn_func(
     """Returns `out`, or with `return_attn_probs` `(out, lse, None)`: there is no dropout mask."""
     refuse_dropout(dropout_p)
     out, lse = _attend(
-        **host_arrays(q=q, k=k, v=v, alibi_slopes=alibi_slopes),
+        **trainable_arrays(q=q, k=k, v=v, alibi_slopes=alibi_slopes),
         scale=softmax_scale,
         causal=causal,
         window=open_sides("window_size", window_size),
         softcap=softcap,
         rung=rung,
     )
-    out = foreign.like(q, out)
-    return (out, foreign.like(q, lse), None) if return_attn_probs else out
+    out = in_library_of(q, out)
+    return (out, in_library_of(q, lse), None) if return_attn_probs else out
 
 
 def flash_attn_with_kvcache(
@@ -152,15 +156,41 @@ def flash_attn_with_kvcache(
 
 def _attend(
     q: Any, k: Any, v: Any, alibi_slopes: Any, rung: str, **options: Any
-) -> tuple[Array, Array]:
+) -> tuple[Any, Any]:
     options.update(layout="bshd", past_len="end")
     if alibi_slopes is not None:
-        slopes = arguments.real_array("alibi_slopes", alibi_slopes)
-        options["bias"] = _alibi(slopes, Problem(q, k, v, **options))
-    out_dtype = same_dtype(arguments.float_array("q", q))
+        arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes}
+        if frameworks.following(arrays) is not None:
+            options["bias"] = _dense_alibi(alibi_slopes, q, k)
+        else:
+            on_host = host_arrays(**arrays)
+            slopes = arguments.real_array("alibi_slopes", on_host.pop("alibi_slopes"))
+            options["bias"] = _alibi(slopes, Problem(**on_host, **options))
+    out_dtype = same_dtype(q, rung)
     out, lse = attention(q, k, v, **options, out_dtype=out_dtype, return_lse=True, rung=rung)
-    lse[lse == -np.inf] = np.inf
-    return out, lse
+    return out, foreign.namespace(lse).where(lse == -math.inf, math.inf, lse)
+
+
+def _check_slopes(slopes: Any, batch: int, heads: int) -> None:
+    if slopes.shape not in ((heads,), (batch, heads)):
+        raise ArgumentError(
+            f"alibi_slopes has shape {tuple(slopes.shape)}; it must be (heads,) or (batch, heads)"
+        )
+
+
+def _dense_alibi(slopes: Any, q: Any, k: Any) -> Any:
+    """The bias of `_alibi` in PyTorch or JAX, where no view can step backwards."""
+    if q.ndim != 4 or k.ndim != 4:
+        raise ArgumentError("q and k each need 4 axes: (batch, length, heads, dim)")
+    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    _check_slopes(slopes, batch, heads)
+    is_torch = foreign.library_of(q) == "torch"
+    library = foreign.namespace(q) if is_torch else sys.modules["jax"].numpy
+    place = {"device": q.device} if is_torch else {}
+    if isinstance(slopes, np.ndarray):
+        slopes = library.asarray(slopes, **place)
+    ahead = library.arange(keys, **place) - library.arange(keys - queries, keys, **place)[:, None]
+    return -slopes[..., None, None] * library.asarray(abs(ahead), dtype=library.float32)
 
 
 def _alibi(slopes: Array, problem: Problem) -> Array | None:
@@ -169,10 +199,7 @@ def _alibi(slopes: Array, problem: Problem) -> Array | None:
     It depends only on `j - i`. So each head needs one line of numbers, and each query's row is a
     window of that line, one step to the left of the row before.
     """
-    if slopes.shape not in ((problem.heads,), (problem.batch, problem.heads)):
-        raise ArgumentError(
-            f"alibi_slopes has shape {slopes.shape}; it must be (heads,) or (batch, heads)"
-        )
+    _check_slopes(slopes, problem.batch, problem.heads)
     if not problem.queries:
         return None
     ahead = np.arange(1 - problem.queries, problem.keys) - np.reshape(problem.past_len, (-1, 1, 1))

@@ -1,24 +1,17 @@
-"""An attention back end for Hugging Face `transformers`, for inference on the CPU.
+"""An attention back end for Hugging Face `transformers`.
 
 The rule is to do what `eager` does, since every model is written for it, or else to refuse.
 """
 
-import ctypes
 import inspect
 import sys
 import warnings
 from functools import cache, partial, wraps
 from typing import Any, NoReturn
 
-import numpy as np
-
-from attnladder import foreign
+from attnladder import frameworks
 from attnladder.adapters.adapted import refuse_dropout
-from attnladder.optimized.cpu.simd import cpu
 from attnladder.reference.core.errors import RefusalError
-from attnladder.reference.core.formats import Array
-from attnladder.reference.problem import Problem, Result
-from attnladder.rungs import choose
 
 __all__ = ["register"]
 
@@ -91,9 +84,8 @@ def _forward(
     is_causal: bool | None = None,
     **extras: Any,
 ) -> tuple[Any, None]:
-    import torch
-
     from attnladder.adapters.huggingface_mask import as_options
+    from attnladder.frameworks import torch_ops
 
     refuse_dropout(dropout)
     _refuse_unknown(module, query, attention_mask, extras)
@@ -103,31 +95,19 @@ def _forward(
     if (position_bias := extras.get("position_bias")) is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
 
-    inputs = foreign.operands(q=query, k=key, v=value, sinks=extras.get("s_aux"), **options)
-    for name in "qkv":  # as bshd views, since that is the layout in which `out` is wanted
-        inputs[name] = inputs[name].swapaxes(1, 2)
-    problem = Problem(
-        **inputs,
-        scale=scaling,
-        softcap=extras.get("softcap"),
-        layout="bshd",
-        threads=torch.get_num_threads(),
-    )
-    rung = choose("auto", problem)
-    decodes = rung.name == "cpu" and problem.queries == 1
-    result = cpu(problem, team=_pytorch_team()) if decodes else rung.run(problem)
-    out = result.out
-    if extras.get("sinks") is not None:
-        out = _with_row_sinks(result, foreign.operands(sinks=extras["sinks"])["sinks"])
-    return foreign.like(query, out.swapaxes(1, 2)), None
-
-
-def _with_row_sinks(result: Result, sinks: Array) -> Array:
-    """A sink for each query, `(B, H, M, 1)`, joins its row's sum, and so only shrinks the row."""
-    lse = result.lse[..., None]
-    share = np.exp(lse - np.logaddexp(lse, sinks.astype(lse.dtype)))
-    shrunk: Array = (result.out * share).astype(result.out.dtype)
-    return shrunk
+    # As bshd views, since that is the layout in which `out` is wanted.
+    given = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
+    given |= options | {"layout": "bshd", "scale": scaling}
+    given |= {"softcap": extras.get("softcap"), "sinks": extras.get("s_aux")}
+    row_sinks = extras.get("sinks")
+    if frameworks.following(given) is not None:
+        out, *lse = torch_ops.attend("auto", given)
+    else:
+        out, *lse = torch_ops.compute("auto", row_sinks is not None, given)
+    if row_sinks is not None:  # (B, H, M, 1): each joins its row's sum, and so only shrinks the row
+        share = (lse[0][..., None] - row_sinks).sigmoid()
+        out = (out * share.transpose(1, 2)).to(out.dtype)
+    return out, None
 
 
 def _refuse_unknown(module: Any, query: Any, mask: Any, extras: dict[str, Any]) -> None:
@@ -156,12 +136,3 @@ def _eager_keywords(attention_class: type) -> set[str]:
     """The keywords that a model's own eager attention names, and so may act on."""
     eager = _defined_beside(attention_class).get("eager_attention_forward")
     return set(inspect.signature(eager).parameters) if eager else set()
-
-
-@cache
-def _pytorch_team() -> int:
-    """The entry to PyTorch's own threads, which are awake between its ops; 0 without OpenMP."""
-    import torch
-
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(entry or 0, ctypes.c_void_p).value or 0

@@ -86,7 +86,7 @@ def onnx_attention(
     }
 
     rung = "exact" if softmax_precision == _DOUBLE and rung == "auto" else rung
-    out = attention(q, k, v, **options, out_dtype=same_dtype(q), rung=rung)
+    out = attention(q, k, v, **options, out_dtype=same_dtype(q, rung), rung=rung)
     if np.ndim(inputs["Q"]) == 3:
         batch, heads, queries, dim = out.shape
         out = out.swapaxes(1, 2).reshape(batch, queries, heads * dim)

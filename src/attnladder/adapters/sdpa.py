@@ -11,16 +11,15 @@ from attnladder.adapters.adapted import (
     Adapted,
     Kernel,
     given,
-    host_arrays,
+    in_library_of,
     mask_or_bias,
     one_mask,
     refuse_dropout,
     same_dtype,
+    trainable_arrays,
 )
 from attnladder.api import attention
-from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError
-from attnladder.reference.core.formats import Array
 
 
 def scaled_dot_product_attention(
@@ -46,50 +45,64 @@ def scaled_dot_product_attention(
         if attn_mask.variant == biases.CausalVariant.LOWER_RIGHT:
             past_len = attn_mask.seq_len_kv - attn_mask.seq_len_q
         attn_mask, is_causal = None, True
-    q, k, v, mask = host_arrays(query=query, key=key, value=value, attn_mask=attn_mask).values()
-    if min(np.ndim(q), np.ndim(k), np.ndim(v)) < 2:
+    arrays = trainable_arrays(query=query, key=key, value=value, attn_mask=attn_mask)
+    q, k, v, mask = arrays.values()
+    if any(x is None or x.ndim < 2 for x in (q, k, v)):
         raise ArgumentError("query, key and value each need at least the axes (length, dim)")
     rank = max(q.ndim, k.ndim, v.ndim)
     q_heads, k_heads, v_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v))
     heads = max(k_heads, v_heads) if q_heads == 1 else q_heads
-    if not enable_gqa and {k_heads, v_heads} - {1, heads}:
+    if not enable_gqa and any(own != 1 and own != heads for own in (k_heads, v_heads)):
         raise ArgumentError(
             f"query, key and value have {q_heads}, {k_heads} and {v_heads} heads; "
             "pass enable_gqa=True to group them"
         )
-    batch = q.shape[:-3]
-    if not batch == k.shape[:-3] == v.shape[:-3]:
-        try:
-            batch = np.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
-        except ValueError:
+    batch = _broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    if batch is None:
+        raise ArgumentError(
+            f"the leading axes of query, key and value do not broadcast: {tuple(q.shape)}, "
+            f"{tuple(k.shape)} and {tuple(v.shape)}"
+        )
+    if mask is not None and mask.ndim > 3:
+        if _broadcast_shapes(mask.shape[:-3], batch) != batch:
             raise ArgumentError(
-                f"the leading axes of query, key and value do not broadcast: {q.shape}, {k.shape} "
-                f"and {v.shape}"
-            ) from None
+                f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast to the leading "
+                f"axes {batch}"
+            )
+        is_shared = math.prod(mask.shape[:-3]) == 1  # then its gradient stays as small as it is
+        mask = mask.reshape(mask.shape[-3:]) if is_shared else _folded(mask, batch, mask.shape[-3])
+    q, k, v = _folded(q, batch, heads), _folded(k, batch, k_heads), _folded(v, batch, v_heads)
 
-    def four_axes(name: str, array: Array, own_heads: int) -> Array:
-        """The array with all of its leading axes folded into one batch."""
-        shape = (*batch, own_heads, *array.shape[-2:])
-        if array.shape != shape:
-            array = arguments.broadcast(name, array, shape, "..., heads, rows, columns")
-        return array.reshape(math.prod(batch), *shape[-3:])
-
-    if mask is not None:
-        mask = np.array(mask, copy=None, ndmin=3)
-        mask = four_axes("attn_mask", mask, mask.shape[-3])
-    out = attention(
-        four_axes("query", q, heads),
-        four_axes("key", k, k_heads),
-        four_axes("value", v, v_heads),
-        scale=scale,
-        causal=is_causal,
-        past_len=past_len,
-        out_dtype=same_dtype(q),
-        rung=rung,
-        **given(**mask_or_bias(mask)),
-    )
+    options: dict[str, Any] = {"causal": is_causal, "past_len": past_len, **mask_or_bias(mask)}
+    options |= {"scale": scale, "out_dtype": same_dtype(q, rung), "rung": rung}
+    if foreign.library_of(q) == "torch" and q.stride(1) < q.stride(2):
+        # The heads were split from a projection, so the caller will want to join them again.
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        out = attention(q, k, v, layout="bshd", **options).swapaxes(1, 2)
+    else:
+        out = attention(q, k, v, **options)
     unfolded = (*batch, *out.shape[1:])
-    return foreign.like(query, out.reshape(unfolded[-rank:]))  # 2-D inputs have no axis of heads
+    return in_library_of(query, out.reshape(unfolded[-rank:]))  # 2-D inputs have no axis of heads
+
+
+def _broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None if they do not broadcast. NumPy's function cannot take a compiler's symbolic sizes."""
+    sizes = [1] * max(len(shape) for shape in shapes)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(sizes) - len(shape)):
+            if sizes[axis] == 1:
+                sizes[axis] = size
+            elif size != 1 and size != sizes[axis]:
+                return None
+    return tuple(sizes)
+
+
+def _folded(array: Any, batch: tuple[int, ...], heads: int) -> Any:
+    """The array with all of its leading axes folded into one batch."""
+    shape = (*batch, heads, *array.shape[-2:])
+    if array.shape != shape:
+        array = foreign.namespace(array).broadcast_to(array, shape)
+    return array if len(batch) == 1 else array.reshape(math.prod(batch), *shape[-3:])
 
 
 def from_sdpa(kernel: Kernel) -> Adapted:

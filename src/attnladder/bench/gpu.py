@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnladder as al
-from attnladder import on_device
+from attnladder import foreign, on_device
 from attnladder.bench.timing import back_and_forth, paired_ratio
 from attnladder.optimized.gpu.plans import GPU_RUNGS
 from attnladder.optimized.gpu.runtime import device
@@ -175,7 +175,8 @@ def _every_plan(rung: str, arrays: list[Any], causal: bool) -> Contenders:
     found = dict(zip("qkv", map(on_device.located, arrays), strict=True))
     addresses = {name: address for name, (address, _) in found.items()}
     layouts = {name: layout for name, (_, layout) in found.items()}
-    problem = Problem(*(on_device.stand_in(*each) for each in layouts.items()), causal=causal)
+    stand_ins = (foreign.stand_in(name, x.shape, x.dtype) for name, x in layouts.items())
+    problem = Problem(*stand_ins, causal=causal)
     plans, memory = list(GPU_RUNGS[rung].plans(problem, device.current())), TorchMemory(0)
     with ThreadPoolExecutor() as pool:  # each compiles a kernel
         prepared = pool.map(lambda plan: PreparedCall(plan, problem, layouts, memory, []), plans)

@@ -76,11 +76,38 @@ def test_an_encoder_and_decoder_with_a_position_bias():
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 
-def test_training_is_refused():
-    model = tiny("llama")
-    model.set_attn_implementation(huggingface.register())
-    with pytest.raises(ValueError, match="computes no gradients"):
-        model(torch.tensor([[1, 2]]))
+@pytest.mark.parametrize(
+    "name",
+    [
+        "LlamaForCausalLM",
+        "Gemma2ForCausalLM",  # has a softcap
+        "GptOssForCausalLM",  # learns its sinks
+        "T5ForConditionalGeneration",  # learns its bias
+        "Inkling2ForCausalLM",  # has a sink for each query
+    ],
+)
+def test_every_weight_gets_eagers_gradient(name):
+    theirs, ours = (
+        tiny_model(getattr(transformers, name), backend).requires_grad_()
+        for backend in ("eager", huggingface.register())
+    )
+    for inputs in batches(ours).values():  # the loss includes the rows of the padding
+        found, expected = (
+            torch.autograd.grad(
+                model(**inputs).logits.square().mean(),
+                [*model.parameters()],
+                materialize_grads=True,
+            )
+            for model in (ours, theirs)
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_dropout_is_refused_in_training():
+    model = tiny_model(transformers.LlamaModel, huggingface.register(), attention_dropout=0.1)
+    model(torch.tensor([[1, 2]]))
+    with pytest.raises(al.RefusalError, match=r"dropout_p is 0\.1"):
+        model.train()(torch.tensor([[1, 2]]))
 
 
 @pytest.mark.filterwarnings("ignore:.*computes attention itself")
@@ -168,7 +195,7 @@ def test_a_real_model_in_a_padded_batch():
 def test_a_long_decode_step_on_pytorchs_threads():
     arrays = qkv(9, 1, 5000, 64, kv_heads=3)
     out, _ = huggingface._forward(None, *map(torch.from_numpy, arrays), None)
-    assert huggingface._pytorch_team()
+    assert peer("attnladder.frameworks.torch_ops")._team()
     al.assert_attention_close(out.swapaxes(1, 2), *arrays)
     tiny_numbers = torch.full((1 << 20,), 1e-40)  # its threads must not go on flushing subnormals
     assert (tiny_numbers * 2).view(torch.int32).all()

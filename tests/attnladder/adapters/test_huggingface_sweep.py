@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-from attnladder import RefusalError
+from attnladder import RefusalError, api
 from attnladder.adapters import huggingface
 from support import peer
 from support.tiny_models import batches, results, tiny_model
@@ -54,8 +54,8 @@ def outcome(name, causal, calls):
 @pytest.mark.parametrize(("causal", "at_least"), [(True, 140), (False, 140)])
 def test_every_architecture(causal, at_least, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    calls, choose = [], huggingface.choose
-    monkeypatch.setattr(huggingface, "choose", lambda *args: calls.append(1) or choose(*args))
+    calls, choose = [], api.choose
+    monkeypatch.setattr(api, "choose", lambda *args: calls.append(1) or choose(*args))
     names = collections.defaultdict(list)
     for name in model_names(causal):
         names[outcome(name, causal, calls)].append(name)
