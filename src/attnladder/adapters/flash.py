@@ -172,7 +172,7 @@ def _attend(
 
 
 def _check_slopes(slopes: Any, batch: int, heads: int) -> None:
-    if slopes.shape not in ((heads,), (batch, heads)):
+    if tuple(slopes.shape) != ((heads,) if slopes.ndim == 1 else (batch, heads)):
         raise ArgumentError(
             f"alibi_slopes has shape {tuple(slopes.shape)}; it must be (heads,) or (batch, heads)"
         )

@@ -1,15 +1,18 @@
 """`attention` as an op of PyTorch."""
 
+import runpy
+
 import numpy as np
 import pytest
 
 import attnladder as al
 from attnladder import adapters, foreign
-from support import peer
+from support import ROOT, peer
 from support.processes import run_python
 from support.training import both_passes, training_case
 
 torch = peer("torch")
+TILES = al.Config(qk=al.Product(block_q=2))
 sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
@@ -108,7 +111,7 @@ def our_flash(q, k, v):
 
 
 def our_backward(q, k, v):
-    options = {"config": al.Config(qk=al.Product(block_q=2)), "out_dtype": q.dtype}
+    options = {"config": TILES, "out_dtype": q.dtype}
     q, k, v = q.detach(), k.detach(), v.detach()
     results = al.attention(q, k, v, return_lse=True, **options)
     return al.attention_backward(q, q, k, v, *results, wrt=["k"], **options)[0]
@@ -234,3 +237,12 @@ def test_the_flash_adapter_trains_as_its_formula_does():
     torch.testing.assert_close(*(with_gradients(f, *operands()) for f in (our_flash, by_formula)))
     with pytest.raises(al.RefusalError, match=r"dropout_p is 0\.1"):
         adapters.flash_attn_func(*operands(), dropout_p=0.1)
+
+
+@pytest.mark.slow
+def test_the_examples_gpt_learns_as_it_does_on_pytorchs_attention(capsys):
+    runpy.run_path(str(ROOT / "examples/train_gpt.py"))["main"](steps=20, batch=1)
+    *_, last_step, _, _ = capsys.readouterr().out.splitlines()
+    _, ours, theirs = map(float, last_step.split())
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert ours < 4  # from log(256), which is 5.5
