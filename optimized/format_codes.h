@@ -13,6 +13,9 @@ enum Format {
   E4M3FN,
   E4M3FNUZ,
   E5M2,
+  /* Only K and V are ever in these two. */
+  INT8,
+  E2M1,
   /* Only a bias is ever f64, and only a mask is boolean. */
   F64,
   BOOL

@@ -97,7 +97,7 @@ def row_blocks(
     for batch, head in np.ndindex(problem.batch, problem.heads):
         band = problem.bands[batch]
         for rows in band.query_blocks(block_q):
-            index = batch, head, band.q_rows(rows)
+            index = problem.row_index(batch, head, rows)
             q, grad_out, out = (
                 array[index].astype(working) for array in (problem.q, problem.grad_out, problem.out)
             )
@@ -130,20 +130,19 @@ def _add_tile(
     sums: Gradients, problem: BackwardProblem, block: Rows, tile: Tile, narrow: DType
 ) -> None:
     """Heads that share K or V add to the same rows, as do all that share an element of the bias."""
-    batch, head, band = block.batch, block.head, problem.bands[block.batch]
-    q_rows, kv_rows = band.q_rows(block.rows), band.kv_rows(tile.keys)
+    batch, head, keys = block.batch, block.head, tile.keys
     probs, grad_scores = round_to(tile.probs, narrow), round_to(tile.grad_scores, narrow)
     if "q" in sums:
         share = visible_sum(grad_scores, tile.k, tile.logits)
-        sums["q"][batch, head, q_rows] += share * problem.scale
+        sums["q"][problem.row_index(batch, head, block.rows)] += share * problem.scale
     if "k" in sums:
         share = visible_sum(grad_scores.T, block.q, tile.logits.T)
-        sums["k"][batch, problem.k_head(head), kv_rows] += share * problem.scale
+        sums["k"][problem.key_index(batch, problem.k_head(head), keys)] += share * problem.scale
     if "v" in sums:
         share = visible_sum(probs.T, block.grad_out, tile.logits.T)
-        sums["v"][batch, problem.v_head(head), kv_rows] += share
+        sums["v"][problem.key_index(batch, problem.v_head(head), keys)] += share
     if "bias" in sums:
-        add_to_bias(sums["bias"], tile.grad_logits, batch, head, block.rows, tile.keys)
+        add_to_bias(sums["bias"], tile.grad_logits, batch, head, block.rows, keys)
 
 
 def add_to_bias(
@@ -178,7 +177,7 @@ def _shift_and_log_sum(
     than this call has, as in ring attention, and these probabilities rightly sum to less than 1.
     """
     band = problem.bands[batch]
-    lse = problem.lse[batch, head, band.q_rows(rows)][:, None].astype(q.dtype)
+    lse = problem.lse[problem.row_index(batch, head, rows)][:, None].astype(q.dtype)
     is_large = np.isfinite(lse) & (abs(lse) >= LARGE_LSE)
     if not is_large.any():
         return lse, np.zeros_like(lse)

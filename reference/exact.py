@@ -16,10 +16,10 @@ import numpy as np
 from attnladder.reference.backward import tiled_backward
 from attnladder.reference.core.backward_problem import BackwardProblem, Gradients
 from attnladder.reference.core.errors import RefusalError
-from attnladder.reference.core.formats import F64, FORMATS, Array, DType, store_as
+from attnladder.reference.core.formats import ALL_FORMATS, F64, Array, DType, store_as
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.core.rung import TRAINING_FORMATS, USUAL_OPTIONS, Backward, Rung
+from attnladder.reference.core.rung import GENERAL_OPTIONS, TRAINING_FORMATS, Backward, Rung
 from attnladder.reference.core.scores import cap, finite_or_zero, logits, visible_sum
 from attnladder.reference.problem import Problem, Result
 
@@ -32,10 +32,13 @@ SCORE_STAGES = ("scores", "capped", "logits", "probs")
 class Block:
     """Some rows of one head, with every step of the formula. The error bound reads these too."""
 
+    batch: int
+    head: int
+    rows: range
     index: tuple[int, int, slice]  # where the rows go in the result
     keys: range  # the keys that any of the rows can see
     q: Array  # (rows, D), as stored
-    k: Array  # (keys, D), as stored
+    k: Array  # (keys, D), as stored, but for any block scales
     v: Array  # (keys, Dv), descaled
     scale: float  # with Q's and K's descales
     sink: float
@@ -54,7 +57,7 @@ class Block:
 
 def exact(problem: Problem) -> Result:
     dtype = _out_dtype(problem)
-    out_shape = (problem.batch, problem.heads, problem.queries, problem.v_dim)
+    out_shape = (*problem.q.shape[:3], problem.v_dim)
     require_memory("the output", out_shape, dtype.itemsize)
     result = problem.empty_result(dtype)
     with np.errstate(all="ignore"):  # NaN and overflow belong in the result, not in warnings
@@ -108,7 +111,7 @@ def _attend(
     problem: Problem, batch: int, head: int, rows: range, keys: range, k: Array, v: Array
 ) -> Block:
     """The formula for some queries of one head. `k` and `v` hold just the rows of `keys`."""
-    index = batch, head, problem.bands[batch].q_rows(rows)
+    index = problem.row_index(batch, head, rows)
     q = problem.q[index].astype(F64)
     scale = problem.score_scale(batch, head)
     # A sink is one more logit, of a key that has no value. With none, exp(-inf) adds 0.
@@ -123,7 +126,8 @@ def _attend(
     row_sum[row_sum == 0] = 1  # an empty row then gives out 0 and lse -inf
     probs = weights / row_sum
     out = visible_sum(probs, v, masked)
-    return Block(index, keys, q, k, v, scale, sink, scores, masked, row_max, row_sum, probs, out)
+    steps = scores, masked, row_max, row_sum, probs, out
+    return Block(batch, head, rows, index, keys, q, k, v, scale, sink, *steps)
 
 
 def exact_backward(problem: BackwardProblem) -> Gradients:
@@ -148,8 +152,8 @@ RUNG = Rung(
     adds="the formula, in float64",
     below=None,
     run=exact,
-    options=USUAL_OPTIONS,
-    formats=frozenset(FORMATS),  # NumPy converts any of them
+    options=GENERAL_OPTIONS,
+    formats=frozenset(ALL_FORMATS),  # NumPy converts any of them
     precision=_precision,
     backward=Backward(run=exact_backward, formats=TRAINING_FORMATS | {F64}, precision=_precision),
 )

@@ -13,10 +13,10 @@ import numpy as np
 from attnladder.reference.backward import tiled_backward
 from attnladder.reference.core.backward_problem import BackwardProblem, Gradients
 from attnladder.reference.core.errors import RefusalError
-from attnladder.reference.core.formats import F32, F64, FORMATS, Array, round_to, store_as
+from attnladder.reference.core.formats import ALL_FORMATS, F32, F64, Array, round_to, store_as
 from attnladder.reference.core.precision import Precision, working_precision
-from attnladder.reference.core.rung import TRAINING_FORMATS, USUAL_OPTIONS, Backward, Rung
-from attnladder.reference.core.scores import finite_or_zero, logits
+from attnladder.reference.core.rung import GENERAL_OPTIONS, TRAINING_FORMATS, Backward, Rung
+from attnladder.reference.core.scores import finite_or_zero, logits, visible_sum
 from attnladder.reference.problem import Problem, Result
 
 BLOCK_Q, BLOCK_KV = 256, 128
@@ -39,7 +39,7 @@ def online(
             band = problem.bands[batch]
             for rows in band.query_blocks(block_q):
                 out, lse, row_max = _attend(problem, precision, batch, head, rows, block_kv)
-                index = batch, head, band.q_rows(rows)
+                index = problem.row_index(batch, head, rows)
                 rounded = store_as(out, precision.output).astype(out.dtype)
                 result.out[index] = store_as(rounded, problem.out_dtype)
                 result.lse[index], result.row_max[index] = lse[:, 0], row_max[:, 0]
@@ -53,7 +53,7 @@ def _attend(
     working = F64 if precision.accumulator == F64 else F32
     probs_scale = precision.probs_scale or 1.0
     band = problem.bands[batch]
-    q = problem.q[batch, head, band.q_rows(rows)].astype(working)
+    q = problem.q[problem.row_index(batch, head, rows)].astype(working)
     scale = problem.score_scale(batch, head)
     if precision.query is not None:  # the format in which a kernel keeps Q * scale, if it does
         q, scale = round_to(q * scale, precision.query), 1.0
@@ -81,7 +81,9 @@ def _attend(
         )
         # A kernel narrows P for the second product, and scales it up first so that less underflows.
         probs = round_to(probs * probs_scale, precision.probs) / probs_scale
-        acc = round_to(acc * correction + probs @ v, precision.accumulator)
+        # A key that was not chosen may hold anything, as may one outside the band.
+        tile_acc = probs @ v if problem.key_indices is None else visible_sum(probs, v, masked)
+        acc = round_to(acc * correction + tile_acc, precision.accumulator)
         row_max = new_max
 
     out = np.where(row_sum == 0, 0, acc / row_sum * problem.value_scale(batch, head))
@@ -108,8 +110,8 @@ RUNG = Rung(
     adds="tiles and the online softmax",
     below="exact",
     run=_run_with_configured_tiles,
-    options=USUAL_OPTIONS,
-    formats=frozenset(FORMATS),  # NumPy converts any of them
+    options=GENERAL_OPTIONS,
+    formats=frozenset(ALL_FORMATS),  # NumPy converts any of them
     limits=_limits,
     backward=Backward(
         run=_backward_with_configured_tiles, formats=TRAINING_FORMATS | {F64}, limits=_limits

@@ -1,11 +1,12 @@
 # A `Problem` as C values, which a compiled rung can read without the GIL.
 
+from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
 
 cdef extern from "../format_codes.h":
     cdef enum Format:  # only those that Cython treats apart from the rest
-        F32, F64
+        F32, F64, INT8, E2M1
 
 
 cdef struct Tensor:
@@ -19,10 +20,16 @@ cdef struct Band:  # one sequence's lengths and offsets, as reference/core/band.
     Py_ssize_t kv_len, lowest, highest  # i sees j when j < kv_len and lowest <= j - i <= highest
     Py_ssize_t q_len
     Py_ssize_t q_start, kv_start  # the rows of its first query and of its first key
+    Py_ssize_t past_len  # for ALiBi
 
 
 cdef struct Span:  # the keys start, ..., stop - 1
     Py_ssize_t start, stop
+
+
+cdef struct Keys:  # those that one query may see: see `key_at`
+    Span steps
+    const int64_t* chosen  # its list in key_indices, or NULL
 
 
 cdef class Call:
@@ -30,6 +37,9 @@ cdef class Call:
     cdef Py_ssize_t batch, heads, queries, dim, v_dim, page_size
     cdef Py_ssize_t heads_per_k, heads_per_v  # how many query heads share a head of K, and of V
     cdef Tensor q, k, v, mask, bias, sinks, q_descale, k_descale, v_descale, page_table
+    cdef Tensor alibi, key_indices, k_scales, v_scales
+    cdef Py_ssize_t list_length  # of each query's key_indices
+    cdef Py_ssize_t k_block, v_block  # the channels that one of the scales covers
     cdef Tensor out, lse, row_max
     cdef vector[Band] bands
     cdef double scale
@@ -39,6 +49,8 @@ cdef class Call:
     cdef float score_scale(self, Py_ssize_t batch, Py_ssize_t head) noexcept nogil
     cdef double value_scale(self, Py_ssize_t batch, Py_ssize_t head) noexcept nogil
     cdef float sink(self, Py_ssize_t head) noexcept nogil
+    cdef float slope(self, Py_ssize_t batch, Py_ssize_t head) noexcept nogil
+    cdef Keys keys_of(self, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t query) noexcept nogil
     cdef void load_key(self, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t key,
                        float* row) noexcept nogil
     cdef void load_value(self, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t key,
@@ -50,6 +62,13 @@ cdef class Call:
 cdef int describe(Tensor* tensor, array) except -1
 cdef void load_row(const Tensor* tensor, const char* source, Py_ssize_t count,
                    float* row) noexcept nogil
+cdef void apply_scales(const Tensor* scales, const char* source, Py_ssize_t block, Py_ssize_t dim,
+                       float* row) noexcept nogil
+
+
+cdef inline Py_ssize_t key_at(const int64_t* chosen, Py_ssize_t step) noexcept nogil:
+    """A kernel walks a span of steps. A step is a key, or else a place in a list of keys."""
+    return chosen[step] if chosen else step
 
 
 cdef inline char* address(const Tensor* tensor, Py_ssize_t batch, Py_ssize_t head,

@@ -2,7 +2,7 @@
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.float cimport FLT_MAX
-from libc.math cimport INFINITY, isinf, tanhf
+from libc.math cimport INFINITY, fabsf, isinf, tanhf
 from libc.stdint cimport int64_t, uint8_t, uint16_t
 
 import numpy as np
@@ -39,6 +39,18 @@ cdef void load_row(const Tensor* tensor, const char* source, Py_ssize_t count,
             row[i] = VALUES[<int>tensor.format][<uint8_t>source[i * stride]]
 
 
+cdef void apply_scales(const Tensor* scales, const char* source, Py_ssize_t block, Py_ssize_t dim,
+                       float* row) noexcept nogil:
+    """Multiply a widened row of K or V by its block scales, which start at `source`."""
+    cdef Py_ssize_t first = 0, i
+    cdef float scale
+    while first < dim:
+        load_row(scales, source, 1, &scale)
+        for i in range(first, first + block):
+            row[i] *= scale
+        first, source = first + block, source + scales.stride[3]
+
+
 cdef inline float saturated(double value) noexcept nogil:
     """A finite number stays finite: a bias of -inf hides its key, and one of -1e300 does not."""
     if abs(value) > FLT_MAX and not isinf(value):
@@ -54,6 +66,8 @@ cdef int describe(Tensor* tensor, array) except -1:
     tensor.data, tensor.itemsize = <char*>buffer.buf, buffer.itemsize
     for axis in range(buffer.ndim):
         tensor.stride[axis] = buffer.strides[axis]
+    if buffer.ndim and buffer.shape[0] == 1:  # packed sequences all lie in their one batch
+        tensor.stride[0] = 0
     PyBuffer_Release(&buffer)
     tensor.format = CODE_OF[array.dtype]
     return 0
@@ -71,10 +85,22 @@ cdef inline char* cached_row(Call call, const Tensor* cache, Py_ssize_t batch, P
     return address(cache, page, head, key % call.page_size)
 
 
+cdef inline void load_cached(Call call, const Tensor* cache, const Tensor* scales, Py_ssize_t block,
+                             Py_ssize_t dim, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t key,
+                             float* row) noexcept nogil:
+    load_row(cache, cached_row(call, cache, batch, head, key), dim, row)
+    if scales.data:
+        apply_scales(scales, cached_row(call, scales, batch, head, key), block, dim, row)
+
+
+cdef extern from "<algorithm>" namespace "std" nogil:
+    const int64_t* lower_bound(const int64_t* first, const int64_t* last, int64_t value)
+
+
 cdef class Call:
     """One problem, and room for its result with `out` in `out_dtype`, unless that is None."""
 
-    def __init__(self, problem, out_dtype=formats.F32):
+    def __init__(self, problem, out_dtype=formats.F32, result=None):
         if problem.needs_float64:
             raise ArgumentTypeError("the compiled rungs work in f32; use the rung 'online' for f64")
         self.problem = problem
@@ -88,7 +114,7 @@ cdef class Call:
         self.heads_per_v = problem.heads // (problem.v.shape[1] or 1)
         self.bands.reserve(self.batch)
         for band in problem.bands:
-            self.bands.push_back(Band(band[0], band[1], band[2], band[3], band[4], band[5]))
+            self.bands.push_back(Band(band[0], band[1], band[2], band[3], band[4], band[5], band[6]))
 
         describe(&self.q, problem.q)
         describe(&self.k, problem.k)
@@ -100,8 +126,18 @@ cdef class Call:
         describe(&self.k_descale, problem.k_descale)
         describe(&self.v_descale, problem.v_descale)
         describe(&self.page_table, problem.page_table)
+        describe(&self.alibi, problem.alibi)
+        describe(&self.key_indices, problem.key_indices)
+        describe(&self.k_scales, problem.k_scales)
+        describe(&self.v_scales, problem.v_scales)
+        if self.key_indices.data:
+            self.list_length = problem.key_indices.shape[3]
+        if self.k_scales.data:
+            self.k_block = self.dim // problem.k_scales.shape[3]
+        if self.v_scales.data:
+            self.v_block = self.v_dim // problem.v_scales.shape[3]
         if out_dtype is not None:
-            out, lse, row_max = self.result = problem.empty_result(out_dtype)
+            out, lse, row_max = self.result = result or problem.empty_result(out_dtype)
             describe(&self.out, out)
             describe(&self.lse, lse)
             describe(&self.row_max, row_max)
@@ -126,19 +162,33 @@ cdef class Call:
             return -INFINITY
         return saturated((<double*>address(&self.sinks, head, 0, 0))[0])
 
+    cdef float slope(self, Py_ssize_t batch, Py_ssize_t head) noexcept nogil:
+        return saturated((<double*>address(&self.alibi, batch, head, 0))[0]) if self.alibi.data else 0
+
+    cdef Keys keys_of(self, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t query) noexcept nogil:
+        """The keys in a query's band, or if it has a list, the part of that which is in the band."""
+        cdef Span seen = keys_for(self.bands[batch], query, query)
+        if not self.key_indices.data:
+            return Keys(seen, NULL)
+        cdef const int64_t* chosen = <const int64_t*>address(
+            &self.key_indices, batch, head // self.heads_per_k, query)
+        cdef const int64_t* end = chosen + self.list_length  # the list is sorted
+        return Keys(Span(lower_bound(chosen, end, seen.start) - chosen,
+                         lower_bound(chosen, end, seen.stop) - chosen), chosen)
+
     cdef void load_key(self, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t key,
                        float* row) noexcept nogil:
-        load_row(&self.k, cached_row(self, &self.k, batch, head // self.heads_per_k, key),
-                 self.dim, row)
+        load_cached(self, &self.k, &self.k_scales, self.k_block, self.dim, batch,
+                    head // self.heads_per_k, key, row)
 
     cdef void load_value(self, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t key,
                          float* row) noexcept nogil:
-        load_row(&self.v, cached_row(self, &self.v, batch, head // self.heads_per_v, key),
-                 self.v_dim, row)
+        load_cached(self, &self.v, &self.v_scales, self.v_block, self.v_dim, batch,
+                    head // self.heads_per_v, key, row)
 
     cdef float logit(self, float score, Py_ssize_t batch, Py_ssize_t head, Py_ssize_t query,
                      Py_ssize_t key) noexcept nogil:
-        """The cap, then the bias, then the dense mask. A hidden key gives -inf."""
+        """The cap, then the biases, then the dense mask. A hidden key gives -inf."""
         cdef float bias = 0
         if self.softcap:
             score = self.softcap * tanhf(score / self.softcap)
@@ -148,4 +198,9 @@ cdef class Call:
         if self.mask.data:
             if not address(&self.mask, batch, head, query)[key * self.mask.stride[3]]:
                 return -INFINITY
-        return -INFINITY if bias == -INFINITY else score + bias
+        if bias == -INFINITY:
+            return -INFINITY
+        score += bias
+        if self.alibi.data:
+            score -= self.slope(batch, head) * fabsf(key - query - self.bands[batch].past_len)
+        return score

@@ -11,6 +11,7 @@ cdef extern from "kernels/kernels.h" nogil:
 
     struct Panel:
         float scale[MAX_WIDTH]
+        float slope[MAX_WIDTH]
         float row_max[MAX_WIDTH]
         float row_sum[MAX_WIDTH]
         float correction[MAX_WIDTH]
@@ -33,6 +34,8 @@ cdef extern from "kernels/kernels.h" nogil:
         int count
         Py_ssize_t dim, step
         Format format
+        const char** scales
+        int block_bits
 
     struct Products:
         void (*pack)(Panel*, const Tile* q, float* spare) nogil
@@ -65,6 +68,7 @@ cdef extern from "kernels/kernels.h" nogil:
         void (*store_row)(const float* row, Py_ssize_t dim, float factor, Format, char* out) nogil
         bint (*load_bias)(const Tile* bias, const Tile* mask, int rows, int keys, float*) nogil
         void (*cap)(const Panel*, float softcap, int keys, float* scores) nogil
+        void (*add_alibi)(const Panel*, int distance, int keys, float* scores) nogil
         void (*hide)(const Panel*, int lowest, int highest, int keys, float* scores) nogil
         void (*softmax)(Panel*, int keys, float* scores) nogil
         double (*multiply_add)(int64_t rounds) nogil

@@ -11,12 +11,12 @@ sums round once for every key: they are compensated (`Sum`), and their shift ris
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY, ceilf, expf, logf
 
-from attnladder.optimized.cpu.call cimport Call, Span, keys_for, load_row, query_row
+from attnladder.optimized.cpu.call cimport Call, Keys, key_at, load_row, query_row
 
 import numpy as np
 
 from attnladder.reference.core.memory import require_memory
-from attnladder.reference.core.rung import USUAL_OPTIONS, Rung
+from attnladder.reference.core.rung import GENERAL_FORMATS, GENERAL_OPTIONS, Rung
 
 cdef enum:
     KEYS_PER_SIGNAL_CHECK = 1 << 16
@@ -74,7 +74,7 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
     cdef float* k = &scratch.k[0]
     cdef float* v = &scratch.v[0]
     cdef Sum* acc = &scratch.acc[0]
-    cdef Py_ssize_t key, d
+    cdef Py_ssize_t step, key, d
     cdef float score, logit, correction, prob
     cdef float scale = call.score_scale(batch, head)
     load_row(&call.q, query_row(call, &call.q, batch, head, query), call.dim, q)
@@ -86,9 +86,10 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
     for d in range(call.v_dim):
         acc[d].total = acc[d].excess = 0
 
-    cdef Span keys = keys_for(call.bands[batch], query, query)
-    for key in range(keys.start, keys.stop):
-        if (key + 1) % KEYS_PER_SIGNAL_CHECK == 0:
+    cdef Keys keys = call.keys_of(batch, head, query)
+    for step in range(keys.steps.start, keys.steps.stop):
+        key = key_at(keys.chosen, step)
+        if (step + 1) % KEYS_PER_SIGNAL_CHECK == 0:
             with gil:  # so that Ctrl-C is heard
                 PyErr_CheckSignals()
 
@@ -130,6 +131,7 @@ RUNG = Rung(
     adds="compiled, one key at a time",
     below="online",
     run=cython_scalar,
-    options=USUAL_OPTIONS,
+    options=GENERAL_OPTIONS,
+    formats=GENERAL_FORMATS,
     where=lambda: "CPU",
 )

@@ -13,16 +13,16 @@ from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy, memset
 
 from attnladder.optimized.cpu.call cimport Span, overlap, query_row
-from attnladder.optimized.cpu.isa cimport MAX_BLOCK_KV, MAX_WIDTH, Panel, Tile
-from attnladder.optimized.cpu.tasks.plan cimport Task
+from attnladder.optimized.cpu.isa cimport MAX_WIDTH, Panel, Tile
+from attnladder.optimized.cpu.tasks.plan cimport Task, by_kind_of_panel
 from attnladder.optimized.cpu.tasks.pool cimport Seat, keep_going, run_in_parallel, run_on_team
 from attnladder.optimized.cpu.tasks.reading cimport (
-    Row, advance, fetch, hide_edges, keys_for_rows, load_bias, locate, next_tile, panel_rows,
-    start_softmax, trim
+    Listing, Row, add_alibi, advance, fetch, hide_edges, keys_for_rows, load_bias, locate,
+    next_tile, panel_rows, start_softmax, trim
 )
 from attnladder.optimized.cpu.tasks.workspace cimport Job, Scratch, round_up
 
-from attnladder.reference.core.rung import USUAL_OPTIONS, Backward, Rung
+from attnladder.reference.core.rung import GENERAL_FORMATS, GENERAL_OPTIONS, Backward, Rung
 
 
 def cpu(problem, *, isa=None, block_kv=None, uintptr_t team=0):
@@ -30,14 +30,16 @@ def cpu(problem, *, isa=None, block_kv=None, uintptr_t team=0):
 
     `team` is for a short call between another library's ops: see `run_on_team`.
     """
-    cdef Job job = Job(problem, isa, block_kv)
-    with nogil:
-        if team and job.threads > 1:
-            run_on_team(team, take_tasks, <void*>job, job.threads)
-        else:
-            run_in_parallel(take_tasks, <void*>job, job.threads)
-        if job.splits > 1:
-            merge_splits(job)
+    cdef Job job = None
+    for part in by_kind_of_panel(problem):
+        job = Job(part, isa, block_kv, None if job is None else job.result)
+        with nogil:
+            if team and job.threads > 1:
+                run_on_team(team, take_tasks, <void*>job, job.threads)
+            else:
+                run_in_parallel(take_tasks, <void*>job, job.threads)
+            if job.splits > 1:
+                merge_splits(job)
     return job.finished()
 
 
@@ -51,8 +53,7 @@ cdef int take_tasks(void* job, Seat* seat) except -1 nogil:
 
 
 cdef int attend(Job job, const Task* task, Scratch* scratch, Seat* seat) except -1 nogil:
-    cdef const char* k_rows[2 * MAX_BLOCK_KV]
-    cdef const char* v_rows[2 * MAX_BLOCK_KV]
+    cdef Listing k_rows, v_rows
     cdef Tile k, v
     cdef int p
     for p in range(task.panels):
@@ -62,8 +63,8 @@ cdef int attend(Job job, const Task* task, Scratch* scratch, Seat* seat) except 
     cdef Span keys = overlap(task.keys, keys_for_rows(job, task, task.first_row, task.rows))
     cdef Span tile = next_tile(job, keys.start, keys)
     while tile.start < keys.stop and keep_going(seat):
-        k = fetch(job, task, &job.k, job.heads_per_k, job.dim, tile, keys, k_rows, scratch.k)
-        v = fetch(job, task, &job.v, job.heads_per_v, job.v_dim, tile, keys, v_rows, scratch.v)
+        k = fetch(job, task, &job.k, tile, keys, &k_rows, scratch.k)
+        v = fetch(job, task, &job.v, tile, keys, &v_rows, scratch.v)
         for p in range(task.panels):
             fold_tile(job, task, p, tile, k, v, scratch)
         tile = next_tile(job, tile.stop, keys)
@@ -80,7 +81,7 @@ cdef inline void fold_tile(Job job, const Task* task, int p, Span tile, Tile k, 
     cdef Py_ssize_t first_row = task.first_row + p * job.width
     cdef Span seen = overlap(tile, keys_for_rows(job, task, first_row, panel.rows))
     cdef int count = seen.stop - seen.start
-    cdef bint dense = job.bias.data or job.mask.data
+    cdef bint dense = job.bias.data or job.mask.data or (task.chosen and job.alibi.data)
     if count == 0:
         return
     if dense and not load_bias(job, task, first_row, panel.rows, seen, scratch.bias):
@@ -93,7 +94,9 @@ cdef inline void fold_tile(Job job, const Task* task, int p, Span tile, Tile k, 
         job.kernels.cap(panel, job.softcap, count, scratch.scores)
     if dense:
         job.products.add_bias(panel, scratch.bias, count, scratch.scores)
-    hide_edges(job, task, panel, first_row, seen, scratch.scores)
+    if not task.chosen:  # a list lies within the band, and has its ALiBi in the dense bias
+        add_alibi(job, task, panel, first_row, seen, scratch.scores)
+        hide_edges(job, task, panel, first_row, seen, scratch.scores)
 
     job.kernels.softmax(panel, count, scratch.scores)
     job.products.accumulate(panel, &v, scratch.scores, scratch.spare)
@@ -181,7 +184,8 @@ RUNG = Rung(
     adds="SIMD microkernels and threads",
     below="cython-tiled",
     run=cpu,
-    options=USUAL_OPTIONS,
+    options=GENERAL_OPTIONS,
+    formats=GENERAL_FORMATS,
     where=lambda: "CPU",
     backward=Backward(run=_backward),
 )

@@ -13,13 +13,16 @@ Start at `attend`, which is the loop over tiles, and `fold_tile`, which is one s
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY, expf, logf
+from libc.stdint cimport int64_t
 
-from attnladder.optimized.cpu.call cimport Call, Span, keys_for, load_row, overlap, query_row
+from attnladder.optimized.cpu.call cimport (
+    Call, Keys, Span, key_at, load_row, overlap, query_row
+)
 
 import numpy as np
 
 from attnladder.reference.core.memory import require_memory
-from attnladder.reference.core.rung import USUAL_OPTIONS, Backward, Rung
+from attnladder.reference.core.rung import GENERAL_FORMATS, GENERAL_OPTIONS, Backward, Rung
 
 cdef enum:
     BLOCK_Q = 64
@@ -46,11 +49,13 @@ def cython_tiled(problem):
     cdef Call call = Call(problem)
     cdef Scratch scratch = Scratch(call.dim, call.v_dim)
     cdef Py_ssize_t batch, head, first, q_len
+    # Queries that each have their own list of keys cannot share a tile.
+    cdef Py_ssize_t block_q = 1 if call.key_indices.data else BLOCK_Q
     for batch in range(call.batch):
         q_len = call.bands[batch].q_len
         for head in range(call.heads):
-            for first in range(0, q_len, BLOCK_Q):
-                attend(call, scratch, batch, head, first, min(BLOCK_Q, q_len - first))
+            for first in range(0, q_len, block_q):
+                attend(call, scratch, batch, head, first, min(block_q, q_len - first))
     return call.finished()
 
 
@@ -65,13 +70,14 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head, P
         scratch.row_sum[i] = 1 if scratch.row_max[i] > -INFINITY else 0
     scratch.acc[:rows] = 0
 
-    cdef Span keys = keys_for(call.bands[batch], first, first + rows - 1)
+    cdef Keys of_first = call.keys_of(batch, head, first)
+    cdef Span keys = Span(of_first.steps.start, call.keys_of(batch, head, first + rows - 1).steps.stop)
     cdef Span tile = Span(keys.start, keys.start)
     while tile.stop < keys.stop:
         tile = Span(tile.stop, min(tile.stop + BLOCK_KV, keys.stop))
         PyErr_CheckSignals()
         with nogil:
-            load_tile(call, scratch, batch, head, tile)
+            load_tile(call, scratch, batch, head, of_first.chosen, tile)
             for i in range(rows):
                 fold_tile(call, scratch, batch, head, first + i, i, tile)
 
@@ -81,11 +87,12 @@ cdef int attend(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head, P
 
 
 cdef void load_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t head,
-                    Span tile) noexcept nogil:
-    cdef Py_ssize_t j, d
+                    const int64_t* chosen, Span tile) noexcept nogil:
+    cdef Py_ssize_t j, d, key
     for j in range(tile.stop - tile.start):
-        call.load_value(batch, head, tile.start + j, &scratch.v[j, 0])
-        call.load_key(batch, head, tile.start + j, &scratch.row[0])
+        key = key_at(chosen, tile.start + j)
+        call.load_value(batch, head, key, &scratch.v[j, 0])
+        call.load_key(batch, head, key, &scratch.row[0])
         for d in range(call.dim):
             scratch.k[d, j] = scratch.row[d]
 
@@ -94,8 +101,9 @@ cdef void fold_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
                     Py_ssize_t query, Py_ssize_t i, Span tile) noexcept nogil:
     """Bring one tile into the running max and sums of row `i` of the block."""
     # This query sees `count` of the tile's keys, after the first `skipped`.
-    cdef Span seen = overlap(tile, keys_for(call.bands[batch], query, query))
-    cdef Py_ssize_t j, d, skipped = seen.start - tile.start, count = seen.stop - seen.start
+    cdef Keys keys = call.keys_of(batch, head, query)
+    cdef Span seen = overlap(tile, keys.steps)
+    cdef Py_ssize_t j, d, key, skipped = seen.start - tile.start, count = seen.stop - seen.start
     if count == 0:
         return
 
@@ -103,7 +111,8 @@ cdef void fold_tile(Call call, Scratch scratch, Py_ssize_t batch, Py_ssize_t hea
     multiply(&scratch.q[i, 0], &scratch.k[0, skipped], call.dim, count, BLOCK_KV, scores)
     cdef float scale = call.score_scale(batch, head), new_max = scratch.row_max[i]
     for j in range(count):
-        scores[j] = call.logit(scale * scores[j], batch, head, query, seen.start + j)
+        key = key_at(keys.chosen, seen.start + j)
+        scores[j] = call.logit(scale * scores[j], batch, head, query, key)
         new_max = max(new_max, scores[j])
 
     cdef float shift = 0 if new_max == -INFINITY else new_max  # -inf - -inf would be NaN
@@ -158,7 +167,8 @@ RUNG = Rung(
     adds="KV tiles that stay in cache",
     below="cython-scalar",
     run=cython_tiled,
-    options=USUAL_OPTIONS,
+    options=GENERAL_OPTIONS,
+    formats=GENERAL_FORMATS,
     where=lambda: "CPU",
     backward=Backward(run=_backward),
 )

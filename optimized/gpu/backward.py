@@ -42,8 +42,9 @@ class Pass(NamedTuple):
     column_blocks: int = 1
 
     def grid(self, problem: BackwardProblem) -> tuple[int, int]:
-        batch, heads, rows, _ = problem.gradient_shapes[self.gives[0]]
-        return batch * heads * -(-rows // self.block_rows), self.column_blocks
+        heads = problem.gradient_shapes[self.gives[0]][1]
+        rows = problem.queries if self.gives == "q" else problem.keys
+        return problem.batch * heads * -(-rows // self.block_rows), self.column_blocks
 
 
 def code_of(gives: str) -> int:
@@ -63,7 +64,7 @@ def needs_one_format(problem: BackwardProblem) -> str | None:
 
 def gradient_layout(problem: BackwardProblem, name: str) -> Layout:
     """Of a gradient that is contiguous in the caller's layout."""
-    is_swapped = name in _BITS and problem.layout == "bshd"
+    is_swapped = name in _BITS and problem.layout != "bhsd"
     return Layout.contiguous(
         problem.gradient_shapes[name], problem.gradient_dtypes[name], is_swapped
     )

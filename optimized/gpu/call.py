@@ -16,22 +16,32 @@ from attnladder.reference.core.band import Band
 from attnladder.reference.core.formats import F32, Array, DType
 from attnladder.reference.problem import Problem
 
-INPUTS = "q", "k", "v", "mask", "bias"
+EXTRA_INPUTS = "key_indices", "k_scales", "v_scales"  # the struct `Extras` of simt/simt.cu
+INPUTS = "q", "k", "v", "mask", "bias", *EXTRA_INPUTS
 
 TENSOR = np.dtype(
     [("data", "u8"), ("stride", "i8", 4), ("format", "i4"), ("is_wide", "i4")], align=True
 )
-_TENSORS = *INPUTS, "out"
+_TENSORS = "q", "k", "v", "mask", "bias", "out"
 _POINTERS = "lse", "row_max", "bands", "per_head", "page_table", "partials"
 _SIZES = "batches", "heads", "k_group", "v_group", "queries", "dim", "v_dim", "page_size", "pages"
 _CALL = np.dtype(
     [
         *((name, TENSOR) for name in _TENSORS),
         *((name, "u8") for name in _POINTERS),
-        *((name, "i4") for name in (*_SIZES, "pack", "splits", "in_pairs")),
+        *((name, "i4") for name in (*_SIZES, "q_rows", "is_packed")),
+        *((name, "i4") for name in ("pack", "splits", "in_pairs", "has_alibi")),
         ("softcap", "f4"),
         ("band", "i4", len(Band._fields)),
-        ("head", "f4", 3),
+        ("head", "f4", 4),
+    ],
+    align=True,
+)
+_EXTRAS = np.dtype(
+    [
+        ("key_indices", TENSOR),
+        *(("k_scales", TENSOR), ("k_block", "i4", 2), ("v_scales", TENSOR), ("v_block", "i4", 2)),
+        ("count", "i4"),
     ],
     align=True,
 )
@@ -136,12 +146,29 @@ def launches(
     plan: Plan, problem: Problem, call: Struct, layouts: Mapping[str, Layout], encode: EncodeMap
 ) -> list[Launch]:
     """The kernels that carry out a plan, in order."""
-    maps = (TensorMaps(plan, problem, layouts, encode),) if plan.takes_tensor_maps else ()
-    found = [Launch(plan.kernel, plan.grid, (call, *maps))]
+    arguments: tuple[Argument, ...] = (call,)
+    if plan.takes_tensor_maps:
+        arguments += (TensorMaps(plan, problem, layouts, encode),)
+    if plan.takes_extras:
+        arguments += (_extras_struct(problem, layouts),)
+    found = [Launch(plan.kernel, plan.grid, arguments)]
     if plan.merge:
         rows = problem.batch * problem.heads * problem.queries
         found.append(Launch(plan.merge, (rows, 1), (call,)))
     return found
+
+
+def _extras_struct(problem: Problem, layouts: Mapping[str, Layout]) -> Struct:
+    record, given = np.zeros(1, _EXTRAS), [name for name in EXTRA_INPUTS if name in layouts]
+    for name in given:
+        record[name] = layouts[name].as_tensor()
+    if problem.key_indices is not None:
+        record["count"] = problem.key_indices.shape[3]
+    if problem.k_scales is not None:
+        record["k_block"] = problem.dim // problem.k_scales.shape[3]
+    if problem.v_scales is not None:
+        record["v_block"] = problem.v_dim // problem.v_scales.shape[3]
+    return Struct(record, {name: name for name in given})
 
 
 def arrays_of(problem: Problem, names: Iterable[str]) -> dict[str, Array]:
@@ -165,15 +192,17 @@ def tables(problem: Problem) -> dict[str, Array]:
 def _per_head(problem: Problem) -> Array | None:
     """(batch, heads) of the struct `Head`, or None if no option could make two differ."""
     descales = (problem.q_descale, 0), (problem.k_descale, 0), (problem.v_descale, 1)
-    if problem.sinks is None and all(descale is None for descale, _ in descales):
+    if problem.sinks is problem.alibi is None and all(descale is None for descale, _ in descales):
         return None
-    per_head = np.empty((problem.batch, problem.heads, 3))
-    per_head[...] = problem.scale, 1, -np.inf
+    per_head = np.empty((problem.batch, problem.heads, 4))
+    per_head[...] = problem.scale, 1, -np.inf, 0
     for descale, column in descales:
         if descale is not None:
             per_head[..., column] *= descale.repeat(problem.heads // descale.shape[1], 1)
     if problem.sinks is not None:
         per_head[..., 2] = problem.sinks
+    if problem.alibi is not None:
+        per_head[..., 3] = problem.alibi
     return per_head.astype(F32)
 
 
@@ -190,9 +219,11 @@ def call_struct(
     groups = (problem.heads // cache.shape[1] for cache in (problem.k, problem.v))
     pages = 0 if problem.page_table is None else problem.page_table.shape[1]
     sizes = problem.batch, problem.heads, *groups, problem.queries, problem.dim, problem.v_dim
-    sizes += problem.k.shape[2], pages
+    sizes += problem.k.shape[2], pages, problem.q.shape[2], problem.is_packed
     sizes += (plan.pack, plan.grid[1], plan.in_pairs) if plan else (1, 1, False)
+    sizes += (problem.alibi is not None,)
     sink = -np.inf if problem.sinks is None else problem.sinks[0]
-    head = problem.score_scale(0, 0), problem.value_scale(0, 0), sink
+    slope = 0 if problem.alibi is None else problem.alibi[0, 0]
+    head = problem.score_scale(0, 0), problem.value_scale(0, 0), sink, slope
     fields = *tensors, *[0] * len(_POINTERS), *sizes, problem.softcap, problem.bands[0], head
     return Struct(np.array([fields], _CALL), {name: name for name in layouts} | dict(pointers))

@@ -22,7 +22,7 @@ def _built(kernel: Kernel) -> RawKernel:
 def emulate(problem: Problem, plan: Plan) -> tuple[Result, Counts | None]:
     """The result, and what its main kernel cost. An empty problem launches nothing."""
     result = problem.empty_result(problem.out_dtype)
-    if not result.lse.size:
+    if not problem.has_queries:
         return result, None
     tensors = call.arrays_of(problem, call.INPUTS) | {"out": result.out}
     others = {"lse": result.lse, "row_max": result.row_max} | call.tables(problem)
@@ -38,8 +38,9 @@ def emulate(problem: Problem, plan: Plan) -> tuple[Result, Counts | None]:
 def emulate_backward(problem: BackwardProblem, passes: Sequence[backward.Pass]) -> Gradients:
     """For a problem that has queries."""
     gradients = problem.zero_gradients()
-    for gradient in gradients.values():
-        gradient[...] = np.nan  # a device's memory is not cleared either
+    if not problem.is_ragged:  # only then does a device clear them first
+        for gradient in gradients.values():
+            gradient[...] = np.nan
     inputs, tables = call.arrays_of(problem, backward.INPUTS), call.tables(problem)
     rows = np.full(problem.lse.size * backward.ROW_BYTES // F32.itemsize, np.nan, F32)
     results = {f"grad_{name}": gradient for name, gradient in gradients.items()} | {"rows": rows}

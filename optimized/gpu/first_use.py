@@ -54,6 +54,10 @@ def _small_arguments(like: Problem) -> dict[str, Any]:
         options["bias"] = rng.standard_normal(keys).astype(like.bias.dtype)
     if like.mask is not None:
         options["mask"] = rng.random(keys) < 0.8
+    if like.alibi is not None:
+        options["alibi"] = [0.5, 0.01]
+    if like.is_ragged:
+        options["q_len"] = [queries, queries // 2]
     cache = 2, 1, keys
     if like.page_table is not None:
         cache = 2 * keys // page_size, 1, page_size

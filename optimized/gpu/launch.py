@@ -53,12 +53,13 @@ class Plan:
     tiling: Tiling
     label: str = ""  # tells a rung's plans apart in a benchmark
     takes_tensor_maps: bool = False
+    takes_extras: bool = False  # lists of keys, and block scales
     pack: int = 1  # query heads that share a block
     in_pairs: bool = False  # a block takes a long and a short row block in turn
     merge: Kernel | None = None  # follows a kernel whose second grid axis splits the keys
 
     def partials_shape(self, problem: Problem) -> tuple[int, ...]:
-        return problem.batch, problem.heads, problem.queries, self.grid[1], 2 + problem.v_dim
+        return *problem.q.shape[:3], self.grid[1], 2 + problem.v_dim
 
 
 def row_blocks(problem: Problem, block_q: int) -> int:

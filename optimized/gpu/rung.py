@@ -120,7 +120,7 @@ class GpuRung(Rung):
 
     def _run_backward(self, problem: BackwardProblem) -> Gradients:
         assert self.passes
-        if not problem.lse.size:
+        if not problem.has_queries:
             return problem.zero_gradients()
         if self.why_not_on_device():
             return emulate_backward(problem, self.passes(problem))

@@ -6,13 +6,29 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.core.formats import F64, FORMAT_NAMES, FORMATS, Array, DType
+from attnladder.reference.core.formats import (
+    CACHE_FORMATS,
+    F32,
+    F64,
+    FORMAT_NAMES,
+    FORMATS,
+    Array,
+    DType,
+)
 from attnladder.reference.core.memory import require_memory
 
 Window = tuple[int | None, int | None]
+
+LAYOUTS_AXES = {
+    "bhsd": "batch, heads, length, dim",
+    "bshd": "batch, length, heads, dim",
+    "thd": "tokens, heads, dim",
+}
+LAYOUTS = tuple(LAYOUTS_AXES)
 
 
 def unknown_option(name: str, known: Iterable[str]) -> ArgumentTypeError:
@@ -58,18 +74,42 @@ def _raw_bits_advice(dtype: DType) -> str:
     return f". If these are the raw bits of {what}, pass a view such as x.view(ml_dtypes.{like})"
 
 
-def operand(name: str, value: Any, layout: str) -> Array:
-    """Q, K or V as a (batch, heads, length, dim) view."""
-    if layout not in ("bhsd", "bshd"):
-        raise ArgumentError(f"layout is {layout!r}; it must be 'bhsd' or 'bshd'")
-    usual = type(value) is np.ndarray and value.dtype in FORMATS and value.flags.aligned
-    array: Array = value if usual else float_array(name, value)
-    if array.ndim != 4:
-        axes = "heads, length" if layout == "bhsd" else "length, heads"
+def cache_array(name: str, value: Any) -> Array:
+    """`float_array` for K or V, which may also be int8 or e2m1."""
+    array = as_array(name, value)
+    return array if array.dtype in CACHE_FORMATS else float_array(name, array)
+
+
+def operand(name: str, value: Any, layout: str, *, is_cache: bool = False) -> Array:
+    """Q, K or V as a (batch, heads, length, dim) view. Packed sequences are one long batch."""
+    if layout not in LAYOUTS:
         raise ArgumentError(
-            f"{name} has shape {array.shape}; it needs 4 axes: (batch, {axes}, dim)"
+            f"layout is {layout!r}; it must be 'bhsd' or 'bshd', or 'thd' if packed"
         )
-    return array if layout == "bhsd" else array.swapaxes(1, 2)
+    array: Array = value
+    if not (type(value) is np.ndarray and value.dtype in FORMATS and value.flags.aligned):
+        array = cache_array(name, value) if is_cache else float_array(name, value)
+    if array.ndim != len(layout):
+        axes = LAYOUTS_AXES[layout]
+        raise ArgumentError(
+            f"{name} has shape {array.shape}; it needs {len(layout)} axes: ({axes})"
+        )
+    if layout == "bhsd":
+        return array
+    return (array[None] if layout == "thd" else array).swapaxes(1, 2)
+
+
+def in_layout(array: Array, layout: str) -> Array:
+    """The reverse of `operand`."""
+    if layout == "bhsd":
+        return array
+    return array[0].swapaxes(0, 1) if layout == "thd" else array.swapaxes(1, 2)
+
+
+def shape_in_layout(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    """The same for a shape."""
+    batch, heads, length, dim = shape
+    return shape if layout == "bhsd" else (batch, length, heads, dim)[-len(layout) :]
 
 
 def matching_shapes(q: Array, k: Array, v: Array, *, paged: bool) -> None:
@@ -157,16 +197,6 @@ def query_positions(value: Any, batch: int) -> tuple[int, ...] | str:
     if value != "end":
         raise ArgumentError(f"past_len is {value!r}; the only word it takes is 'end'")
     return value
-
-
-def key_counts(value: Any, batch: int, capacity: int) -> tuple[int, ...]:
-    counts = per_batch("kv_len", value, batch)
-    for count in set(counts):
-        if count < 0:
-            raise ArgumentError(f"kv_len is {count}; a count of keys cannot be negative")
-        if count > capacity:
-            raise ArgumentError(f"kv_len is {count}, beyond the cache, which holds {capacity} keys")
-    return counts
 
 
 def window_sides(value: Any) -> Window:
@@ -258,6 +288,19 @@ def sink_logits(value: Any, heads: int) -> Array:
     return sinks
 
 
+def alibi_slopes(value: Any, batch: int, heads: int) -> Array:
+    slopes = real_array("alibi", value)
+    if slopes.shape not in ((heads,), (1, heads), (batch, heads)):
+        raise ArgumentError(
+            f"alibi has shape {slopes.shape}; it needs a slope for each head: ({heads},) or "
+            f"({batch}, {heads})"
+        )
+    if not np.isfinite(slopes).all():
+        place = np.argwhere(~np.isfinite(slopes))[0].tolist()
+        raise ArgumentError(f"alibi{place} is {slopes[tuple(place)]}; a slope must be finite")
+    return np.broadcast_to(slopes, (batch, heads))
+
+
 def descale_view(name: str, value: Any, batch: int, heads: int) -> Array:
     descale = real_array(name, value)
     if descale.ndim not in (0, 2):  # one axis could mean batches or heads
@@ -265,3 +308,27 @@ def descale_view(name: str, value: Any, batch: int, heads: int) -> Array:
     if not np.isfinite(descale).all():
         raise ArgumentError(f"{name} holds NaN or infinity; it must be finite")
     return broadcast(name, descale, (batch, heads), "batch, heads")
+
+
+def block_scales(name: str, value: Any, cache_shape: tuple[int, ...], layout: str) -> Array:
+    """A descale with its cache's axes, as a (batch or pages, heads, length, blocks) view.
+
+    It is part of the cache: it is not copied, and what belongs to an unused key may be anything.
+    """
+    array = as_array(name, value)
+    if array.dtype == ml_dtypes.float8_e8m0fnu:  # the powers of two in which MX scales are kept
+        array = array.astype(F32)
+    scales = operand(name, array, layout)
+    blocks, dim = scales.shape[3], cache_shape[3]
+    if blocks == 0 or dim % blocks or blocks > max(dim, 1):
+        raise ArgumentError(
+            f"{name} has {blocks} blocks along its last axis, which does not divide the head "
+            f"size, {dim}"
+        )
+    shape = *cache_shape[:3], blocks
+    if any(size not in (1, whole) for size, whole in zip(scales.shape, shape, strict=True)):
+        raise ArgumentError(
+            f"{name} has shape {array.shape}; with {blocks} blocks it must have its operand's "
+            f"other axes, {shape_in_layout(shape, layout)}, or 1 in place of any of them"
+        )
+    return np.broadcast_to(scales, shape)

@@ -63,7 +63,7 @@ class BackwardProblem(Problem):
 
     def _like_out(self, name: str, value: Any) -> Array:
         array = arguments.operand(name, value, self.layout)
-        shape = self.batch, self.heads, self.queries, self.v_dim
+        shape = *self.q.shape[:3], self.v_dim
         if array.shape != shape:
             raise ArgumentError(
                 f"{name} has shape {self._in_layout(array.shape)}; for these q and v, with layout "
@@ -73,22 +73,19 @@ class BackwardProblem(Problem):
 
     def _like_lse(self, name: str, value: Any) -> Array:
         array = arguments.float_array(name, value)
-        shape = self.batch, self.heads, self.queries
+        shape = self.q.shape[1:3] if self.is_packed else self.q.shape[:3]
         if array.shape != shape:
-            raise ArgumentError(
-                f"{name} has shape {array.shape}; in either layout it must be "
-                f"(batch, heads, queries) = {shape}"
-            )
+            axes = "(heads, tokens)" if self.is_packed else "(batch, heads, queries)"
+            raise ArgumentError(f"{name} has shape {array.shape}; it must be {axes} = {shape}")
         if array.dtype not in (F32, F64):
             raise ArgumentTypeError(
                 f"{name} is {short_name(array.dtype)}; it must be f32 or f64, as `attention` "
                 "returns lse, because every probability is recomputed from lse"
             )
-        return array
+        return array[None] if self.is_packed else array
 
     def _in_layout(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Swap a 4-D shape between the caller's order of axes and ours."""
-        return shape if self.layout == "bhsd" else (shape[0], shape[2], shape[1], shape[3])
+        return arguments.shape_in_layout(shape, self.layout)
 
     def caller_shape(self, name: str) -> tuple[int, ...]:
         """The shape of a wanted gradient's operand as it was passed."""
@@ -107,7 +104,7 @@ class BackwardProblem(Problem):
         array = allocate(self.caller_shape(name), dtype)
         if name in ("bias", "sinks"):
             return array.reshape(self.gradient_shapes[name])
-        return array if self.layout == "bhsd" else array.swapaxes(1, 2)
+        return arguments.operand(name, array, self.layout, is_cache=True)
 
     def in_own_dtypes(self, gradients: Gradients) -> Gradients:
         """Each gradient rounded to its operand's dtype."""
@@ -124,8 +121,8 @@ class BackwardProblem(Problem):
             gradient = gradients[name]
             if name == "bias":
                 gradient = gradient.reshape(self.caller_shape(name))
-            elif name != "sinks" and self.layout == "bshd":
-                gradient = gradient.swapaxes(1, 2)
+            elif name != "sinks":
+                gradient = arguments.in_layout(gradient, self.layout)
             found.append(gradient)
         return tuple(found)
 

@@ -31,6 +31,7 @@ class Band(NamedTuple):
     q_len: int
     q_start: int = 0
     kv_start: int = 0
+    past_len: int = 0  # only for ALiBi, whose distances are abs(j - i - past_len)
 
     def keys_for(self, rows: range) -> range:
         """The keys that at least one of these queries sees."""

@@ -19,6 +19,8 @@ BF16: DType = np.dtype(ml_dtypes.bfloat16)
 E4M3FN: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 E4M3FNUZ: DType = np.dtype(ml_dtypes.float8_e4m3fnuz)
 E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
+INT8: DType = np.dtype(np.int8)
+E2M1: DType = np.dtype(ml_dtypes.float4_e2m1fn)  # one value in a byte
 
 
 @dataclass(frozen=True)
@@ -48,25 +50,41 @@ FORMATS: dict[DType, Format] = {
     E5M2: _describe("e5m2", E5M2, flushes=False),
 }
 FP8 = (E4M3FN, E4M3FNUZ, E5M2)
+# Only K and V are stored in these. No kernel rounds to them, so all that matters is their range.
+CACHE_FORMATS = {
+    INT8: Format("int8", roundoff=0, underflow=0.5, largest=127),
+    E2M1: _describe("e2m1", E2M1, flushes=False),
+}
+ALL_FORMATS = FORMATS | CACHE_FORMATS
 FORMAT_NAMES = ", ".join(format.name for format in FORMATS.values())
 
 # Keyed by our short names ("bf16") and by NumPy's ("bfloat16").
-_BY_NAME = {name: dtype for dtype, format in FORMATS.items() for name in (format.name, dtype.name)}
+_BY_NAME = {name: dtype for dtype, each in ALL_FORMATS.items() for name in (each.name, dtype.name)}
 
 
 def float_dtype(spelling: Any, argument: str = "dtype") -> DType:
     """The dtype for a name such as "bf16", or for a NumPy, JAX or PyTorch dtype."""
+    return _dtype_among(FORMATS, spelling, argument)
+
+
+def cache_dtype(spelling: Any, argument: str = "dtype") -> DType:
+    """The same for K or V, which may also be int8 or e2m1."""
+    return _dtype_among(ALL_FORMATS, spelling, argument)
+
+
+def _dtype_among(formats: dict[DType, Format], spelling: Any, argument: str) -> DType:
     if isinstance(spelling, type):
         name = np.dtype(spelling).name
     else:
         name = str(spelling).removeprefix("torch.")
-    if name not in _BY_NAME:
-        raise ArgumentTypeError(f"{argument} is {name}; it must be one of {FORMAT_NAMES}")
+    if name not in _BY_NAME or _BY_NAME[name] not in formats:
+        names = ", ".join(format.name for format in formats.values())
+        raise ArgumentTypeError(f"{argument} is {name}; it must be one of {names}")
     return _BY_NAME[name]
 
 
 def short_name(dtype: DType) -> str:
-    return FORMATS[dtype].name if dtype in FORMATS else dtype.name
+    return ALL_FORMATS[dtype].name if dtype in ALL_FORMATS else dtype.name
 
 
 def coarsest(*dtypes: DType) -> DType:

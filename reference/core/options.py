@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypedDict
 
-from attnladder.reference.core import arguments
+from attnladder.reference.core import arguments, sequences
 from attnladder.reference.core.config import NO_SETTINGS, Config, checked_config
 from attnladder.reference.core.formats import Array, DType, float_dtype
 
@@ -21,10 +21,12 @@ class Sizes(NamedTuple):
 
     batch: int
     heads: int
-    queries: int
+    queries: int  # of the longest sequence, as is `keys`
     keys: int  # of a paged cache: as many as a row of the page table can hold
     k_heads: int
     v_heads: int
+    q_lengths: list[int]  # of each sequence: `queries` and `keys`, unless the batch is packed
+    k_lengths: list[int]
 
     @property
     def scores(self) -> tuple[int, ...]:
@@ -74,14 +76,15 @@ class Options:
     )
     past_len: tuple[int, ...] = _option(
         meaning="Query `i` stands at `i + past_len` among the keys: an int, one for each batch, or "
-        '"end", which is `kv_len - M`. It may be negative. `causal` and `window` need it, unless '
-        "`M == N` and there is no `kv_len`, because libraries disagree on the default.",
+        '"end", which is the count of valid keys less that of queries. It may be negative. '
+        "`causal`, `window` and `alibi` need it, because libraries disagree on the default, unless "
+        "each sequence has as many queries as keys and there is no `kv_len`.",
         check=lambda value, sizes: arguments.query_positions(value, sizes.batch),
         axes="b",
     )
     kv_len: tuple[int, ...] | None = _option(
         meaning="The count of valid keys: an int, or one for each batch.",
-        check=lambda value, sizes: arguments.key_counts(value, sizes.batch, sizes.keys),
+        check=lambda value, sizes: sequences.valid_counts("kv_len", value, sizes.k_lengths, "keys"),
         feature="kv_len",
         axes="b",
     )
@@ -125,7 +128,8 @@ class Options:
         axes="bh",
     )
     k_descale: Array | None = _option(
-        meaning="The same for K, with `(B, Hk)`.",
+        meaning="The same for K, with `(B, Hk)`. Or block scales: K's own shape, with a last axis "
+        "of `blocks`, each of which covers `D / blocks` adjacent channels.",
         check=lambda x, sizes: arguments.descale_view("k_descale", x, sizes.batch, sizes.k_heads),
         feature="descale",
         axes="bK",
@@ -144,7 +148,8 @@ class Options:
         axes="bp",
     )
     layout: str = _option(
-        meaning='"bshd" swaps axes 1 and 2 of q, k, v and out, and of nothing else.',
+        meaning='"bshd" swaps axes 1 and 2 of q, k, v, out and block scales. With "thd" those are '
+        "`(tokens, heads, dim)` and lse is `(H, tokens)`, except that pages stay as in `bshd`.",
         check=lambda value, sizes: value,  # it was checked with q, whose shape depends on it
         default="bhsd",
         absent="bhsd",
@@ -168,6 +173,37 @@ class Options:
         absent=NO_SETTINGS,
         for_every_rung=True,  # `Rung.limits` judges the settings themselves
     )
+    q_len: tuple[int, ...] | None = _option(
+        meaning="The count of valid queries: an int, or one for each batch. The rows after them "
+        "give out 0 and lse `-inf`.",
+        check=lambda value, sizes: sequences.valid_counts(
+            "q_len", value, sizes.q_lengths, "queries"
+        ),
+        axes="b",
+    )
+    cu_seqlens_q: tuple[int, ...] | None = _option(
+        meaning='`(B + 1,)`, for "thd": sequence `b` is the rows `cu[b]:cu[b + 1]`, and may be '
+        "empty. `M` is the longest. Rows outside them all give out 0 and lse `-inf`.",
+        check=lambda value, sizes: sequences.offsets("cu_seqlens_q", value),
+    )
+    cu_seqlens_k: tuple[int, ...] | None = _option(
+        meaning="The same for K and V. With a `page_table`, `kv_len` takes its place.",
+        check=lambda value, sizes: sequences.offsets("cu_seqlens_k", value),
+    )
+    alibi: Array | None = _option(
+        meaning="Slopes, `(H,)` or `(B, H)`. Adds `-slope * abs(j - (i + past_len))` where `bias` "
+        "is added.",
+        check=lambda value, sizes: arguments.alibi_slopes(value, sizes.batch, sizes.heads),
+        axes="bh",
+        needs_position=True,
+    )
+    key_indices: Array | None = _option(
+        meaning="`(B, 1 or Hk, M, count)`: the distinct keys that each query may see, in any order, "
+        "with -1 for none. The other masks still apply.",
+        check=lambda value, sizes: sequences.sorted_key_indices(
+            value, (sizes.batch, sizes.k_heads, sizes.queries), sizes.keys
+        ),
+    )
 
 
 class Keywords(TypedDict, total=False):
@@ -190,9 +226,16 @@ class Keywords(TypedDict, total=False):
     out_dtype: Any
     threads: int | None
     config: Config | None
+    q_len: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    alibi: Any
+    key_indices: Any
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
+# A descale of K or V that has its cache's axes is another thing to implement, under this name.
+BLOCK_SCALES = "block_scales"
 POSITIONAL_OPTIONS = frozenset(name for name, option in OPTIONS.items() if option.needs_position)
 
 # For each feature that shows in a call's keywords, those keywords: "paged" is ("page_table",).

@@ -111,7 +111,7 @@ def presets(q_dtype: DType, v_dtype: DType) -> dict[str, Precision]:
         # Folds the scale into Q, unless Q is FP8. Narrows P to V's type, without scaling it.
         "iree": Precision(
             query=None if q_dtype in FP8 else q_dtype,
-            probs=v_dtype,
+            probs=v_dtype if v_dtype in FORMATS else narrow,
             probs_scale=1.0,
             normalised_probs=True,
         ),

@@ -7,27 +7,33 @@ from attnladder.reference.core.backward_problem import DIFFERENTIABLE, BackwardP
 from attnladder.reference.core.config import NO_SETTINGS
 from attnladder.reference.core.formats import (
     BF16,
+    E2M1,
     E4M3FN,
     E4M3FNUZ,
     E5M2,
     F16,
     F32,
     F64,
+    INT8,
     DType,
     short_name,
 )
-from attnladder.reference.core.options import OPTIONS
+from attnladder.reference.core.options import BLOCK_SCALES, OPTIONS
 from attnladder.reference.core.precision import Precision, working_precision
 from attnladder.reference.problem import Problem, Result
 
-# What most kernels implement. These two are written out, and not taken from the tables, so that a
+# What most kernels implement. These are written out, and not taken from the tables, so that a
 # new option or format is refused by every rung until that rung's own record names it.
 USUAL_OPTIONS = frozenset(
     {"causal", "window", "past_len", "kv_len", "page_table"}
     | {"scale", "softcap", "bias", "mask", "sinks"}
     | {"q_descale", "k_descale", "v_descale"}
+    | {"q_len", "cu_seqlens_q", "cu_seqlens_k", "alibi"}
 )
 USUAL_FORMATS = frozenset({F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2})
+# What a rung can add to those if it finds and converts each key by itself.
+GENERAL_OPTIONS = USUAL_OPTIONS | {"key_indices", BLOCK_SCALES}
+GENERAL_FORMATS = USUAL_FORMATS | {INT8, E2M1}
 # What most backward passes implement. Pages, descales and FP8 belong to inference.
 TRAINING_OPTIONS = USUAL_OPTIONS - {"page_table", "q_descale", "k_descale", "v_descale"}
 TRAINING_FORMATS = frozenset({F32, F16, BF16})
@@ -89,7 +95,7 @@ class Rung:
     """Its backward pass, if it has one."""
 
     def __post_init__(self) -> None:
-        if unknown := self.options - set(OPTIONS):
+        if unknown := self.options - {*OPTIONS, BLOCK_SCALES}:
             raise ValueError(f"rung {self.name!r} declares unknown options: {sorted(unknown)}")
 
     def refusal(self, problem: Problem) -> str | None:

@@ -1,4 +1,4 @@
-"""From `scale * q.k` to the logits that the softmax sees: the cap, then the bias, then masks."""
+"""From `scale * q.k` to the logits that the softmax sees: the cap, then biases, then masks."""
 
 import numpy as np
 
@@ -22,9 +22,30 @@ def logits(
         bias = problem.bias[tile].astype(scores.dtype)
         scores = scores + bias
         visible &= bias != -np.inf
+    if problem.alibi is not None:
+        scores = scores + alibi_bias(problem, batch, head, rows, keys).astype(scores.dtype)
     if problem.mask is not None:
         visible &= problem.mask[tile]
+    if problem.key_indices is not None:
+        visible &= _chosen(problem.key_indices[batch, problem.k_head(head), tile[2]], keys)
     return np.where(visible, scores, -np.inf)
+
+
+def alibi_bias(problem: Problem, batch: int, head: int, rows: range, keys: range) -> Array:
+    """(rows, keys): a penalty that grows with the key's distance from the query's position."""
+    assert problem.alibi is not None
+    positions = np.arange(rows.start, rows.stop)[:, None] + problem.past_len[batch]
+    return np.asarray(
+        -problem.alibi[batch, head] * np.abs(np.arange(keys.start, keys.stop) - positions)
+    )
+
+
+def _chosen(lists: Array, keys: range) -> Array:
+    """(rows, keys), True where a row's list has the key."""
+    chosen = np.zeros((len(lists), len(keys)), bool)
+    row, place = np.nonzero((lists >= keys.start) & (lists < keys.stop))
+    chosen[row, lists[row, place] - keys.start] = True
+    return chosen
 
 
 def finite_or_zero(row_max: Array) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from attnladder.reference.core.formats import F32, F64, FORMATS, FP8, Array, DType, saturate
 from attnladder.reference.core.memory import require_memory
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.core.scores import cap, finite_or_zero
+from attnladder.reference.core.scores import alibi_bias, cap, finite_or_zero
 from attnladder.reference.exact import Block, blocks
 from attnladder.reference.problem import Problem
 
@@ -52,10 +52,11 @@ class Expected(NamedTuple):
 
 def expect(problem: Problem, precision: Precision) -> Expected:
     precision = precision.resolve(problem)
-    rows = (problem.batch, problem.heads, problem.queries)
+    rows = problem.q.shape[:3]
     shape = (*rows, problem.v_dim)
     require_memory("the float64 reference", shape, 4 * F64.itemsize)
-    expected = Expected(np.empty(shape), np.empty(rows), np.empty(shape), np.empty(rows))
+    # These values stay in the rows that belong to no sequence.
+    expected = Expected(np.zeros(shape), np.full(rows, -np.inf), np.zeros(shape), np.zeros(rows))
     with np.errstate(all="ignore"):
         for block in blocks(problem):
             terms = error_terms(problem, precision, block)
@@ -72,6 +73,8 @@ def _score_error(problem: Problem, precision: Precision, block: Block) -> Array:
     size_q, size_k, size = np.abs(block.q), np.abs(block.k), np.abs(block.scores)
     magnitude = abs(block.scale) * (size_q @ size_k.T)  # the score, had nothing cancelled
     error: Array = sum_roundoffs(problem.dim) * accumulator.roundoff * magnitude
+    if problem.k_scales is not None:  # each element of K is rounded once it is scaled
+        error += accumulator.roundoff * magnitude
     if precision.product_bits is not None:
         # Some tensor cores truncate each term, so the errors may all have one sign. They truncate
         # the partial sums too, twice for every 16 terms. None exceeds the terms of one sign.
@@ -93,8 +96,12 @@ def _score_error(problem: Problem, precision: Precision, block: Block) -> Array:
         error += TANH_ROUNDOFFS * accumulator.roundoff * problem.softcap
         error += 3 * logit.roundoff * cap(size, problem.softcap)
     if problem.bias is not None:
-        bias = problem.bias[block.index][:, block.keys.start : block.keys.stop].astype(F64)
+        rows, keys = (slice(each.start, each.stop) for each in (block.rows, block.keys))
+        bias = problem.bias[block.batch, block.head, rows, keys].astype(F64)
         error += 2 * logit.roundoff * np.abs(bias) + logit.roundoff * np.abs(block.logits)
+    if problem.alibi is not None:  # the slope, the distance and their product are rounded
+        penalty = alibi_bias(problem, block.batch, block.head, block.rows, block.keys)
+        error += 3 * logit.roundoff * np.abs(penalty) + logit.roundoff * np.abs(block.logits)
     return error
 
 
@@ -143,9 +150,11 @@ def error_terms(problem: Problem, precision: Precision, block: Block) -> Terms:
     count = (block.logits != -np.inf).sum(1, keepdims=True)
     of_sum, of_product = _summing_errors(precision, block, count)
     dividing = 2 * softmax.roundoff + softmax.underflow * block.row_sum
+    if problem.v_scales is not None:  # each element of V, or of P, is rounded once it is scaled
+        of_product = of_product + accumulator.roundoff
     weighted_v = block.probs @ np.abs(finite_values(block))
     arithmetic = (of_sum + of_product + dividing) * weighted_v
-    value_scale = max(1.0, abs(problem.value_scale(*block.index[:2])))
+    value_scale = max(1.0, abs(problem.value_scale(block.batch, block.head)))
     arithmetic += count * accumulator.underflow * value_scale
 
     beyond_cap = np.maximum(log_highest.max(1, keepdims=True) - LARGEST_EXPONENT, 0)

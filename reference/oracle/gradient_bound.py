@@ -96,7 +96,7 @@ def backward_problem(
     """A checked call whose `out` and `lse` are placeholders, since the bound finds its own."""
     forward = Problem(q, k, v, **options)
     out, lse, _ = forward.empty_result(F32)
-    out = out if forward.layout == "bhsd" else out.swapaxes(1, 2)
+    out, lse = forward.for_the_caller(out, lse)
     problem = BackwardProblem(grad_out, q, k, v, out, lse, grad_lse=grad_lse, wrt=wrt, **options)
     if reason := EXACT.refusal(problem):
         raise RefusalError(f"the float64 reference cannot judge these gradients: {reason}")
@@ -131,8 +131,8 @@ def _add_block(
     problem: BackwardProblem, precision: Precision, block: Block, sums: dict[str, _Sum]
 ) -> Array:
     """Add what some queries of one head contribute to each gradient, and return their deltas."""
-    batch, head, rows = block.index
-    keys, channels = problem.bands[batch].kv_rows(block.keys), slice(None)
+    batch, head, channels = block.batch, block.head, slice(None)
+    rows = slice(block.rows.start, block.rows.stop)
     sees_keys = (block.logits != -np.inf).any(1, keepdims=True)  # other rows' dO may be NaN
     grad_out = np.where(sees_keys, problem.grad_out[block.index].astype(F64), 0)
     steps = _steps(problem, precision, block, grad_out)
@@ -142,15 +142,15 @@ def _add_block(
     dq = _Sum.of_product(steps.grad_scores, steps.grad_scores_error, k)
     dq.error[...] += steps.delta_error * np.abs(steps.by_delta @ k)
     dq.error[...] += _of_scaled_operand(precision.key, steps.grad_scores, k)
-    sums["q"].add((batch, head, rows, channels), dq)
+    sums["q"].add((*block.index, channels), dq)
 
     whole_error = steps.grad_scores_error + steps.by_delta * steps.delta_error
     dk = _Sum.of_product(steps.grad_scores.T, whole_error.T, q)
     dk.error[...] += _of_scaled_operand(precision.query, steps.grad_scores.T, q)
-    sums["k"].add((batch, problem.k_head(head), keys, channels), dk)
+    sums["k"].add((*problem.key_index(batch, problem.k_head(head), block.keys), channels), dk)
 
     dv = _Sum.of_product(block.probs.T, steps.probs_error.T, grad_out)
-    sums["v"].add((batch, problem.v_head(head), keys, channels), dv)
+    sums["v"].add((*problem.key_index(batch, problem.v_head(head), block.keys), channels), dv)
 
     grad_sink = _Sum.of_terms(steps.grad_sink, steps.grad_sink_error)
     sums["sinks"].add((batch, head, rows, channels), grad_sink)

@@ -10,6 +10,7 @@ from enum import StrEnum
 
 import numpy as np
 
+from attnladder.reference.core.arguments import in_layout, operand
 from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.compare import Comparison, compare
@@ -61,7 +62,7 @@ def judge_result(
         output_of: The problem and precision, if `actual` is their normalised output. Rows with wide
             bounds are then also judged as a whole, which decides long rows in FP8.
         is_log: The array holds logs, as lse and a row's max do, so "off by half" is log(2).
-        layout: With "bshd" the arrays are (B, M, H, columns).
+        layout: With "bshd" the arrays are (B, M, H, columns), and with "thd" (tokens, H, columns).
     """
     comparison = compare(actual, exact, bound)
     if not comparison.ok:
@@ -120,8 +121,8 @@ def _judge_rows(
     layout: str,
 ) -> tuple[str, Array]:
     """Why a row fails as a whole, if one does, and the rows in which a gross error would pass."""
-    axes = (0, 1, 2) if layout == "bhsd" else (0, 2, 1)  # its own inverse
-    actual, exact, bound = (x.transpose(*axes, 3) for x in (actual.astype(F64), exact, bound))
+    axes = {"bhsd": (0, 1, 2), "bshd": (0, 2, 1), "thd": (2, 1)}[layout]  # of ours, in its order
+    actual, exact, bound = (operand(name, x.astype(F64), layout) for x in (actual, exact, bound))
     finite = np.isfinite(exact)  # an infinity that is expected has been matched already
     error, exact = np.where(finite, actual - exact, 0), np.where(finite, exact, 0)
 
@@ -136,13 +137,13 @@ def _judge_rows(
     wide = np.linalg.norm(bound, axis=3) > WIDE_BOUND * own_size
     wide &= own_size > 0
     if output_of is None or not wide.any():
-        return "", blind.transpose(axes)
+        return "", in_layout(blind, layout)
     along_error, along_exact = reach(*output_of, np.stack([_unit(error), _unit(exact)]), wide)
     blind &= ~(along_exact < gross)
     distance = np.linalg.norm(error, axis=3)
     wrong = wide & (distance > along_error)
     if not wrong.any():
-        return "", blind.transpose(axes)
+        return "", in_layout(blind, layout)
 
     worst = np.unravel_index(np.where(wrong, distance / along_error, 0).argmax(), wrong.shape)
     slope = float(actual[worst] @ exact[worst] / own_size[worst] ** 2)
@@ -153,7 +154,7 @@ def _judge_rows(
         f"is {slope:.3g}, and its mean error {error[worst].mean():+.2g} "
         f"({wrong.sum()} of {wrong.size} rows are wrong)"
     )
-    return failure, blind.transpose(axes)
+    return failure, in_layout(blind, layout)
 
 
 def _unit(rows: Array) -> Array:

@@ -115,7 +115,7 @@ def _forward(rung: str, problem: Problem, team: int = 0) -> tuple[Array, ...]:
     out, lse, _ = (
         cpu(problem, team=team) if team and _may_borrow(chosen, problem) else chosen.run(problem)
     )
-    return out if problem.layout == "bhsd" else out.swapaxes(1, 2), lse
+    return problem.for_the_caller(out, lse)
 
 
 def _backward(rung: str, problem: BackwardProblem, team: int) -> tuple[Array, ...]:

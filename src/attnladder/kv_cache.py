@@ -10,10 +10,11 @@ import numpy as np
 
 from attnladder import foreign
 from attnladder.api import attention
-from attnladder.reference.core import arguments, quantization
+from attnladder.reference.core import arguments, sequences
 from attnladder.reference.core.errors import ArgumentError
-from attnladder.reference.core.formats import F32, FP8, Array, float_dtype, short_name
+from attnladder.reference.core.formats import F32, Array
 from attnladder.reference.core.memory import require_memory
+from attnladder.stored_format import StoredFormat
 
 
 @dataclass
@@ -33,10 +34,15 @@ class KVCache:
         dim: The head size of K, and of V unless `v_dim` is given.
         capacity: The tokens that all requests together may hold, rounded up to whole pages.
         v_dim: The head size of V.
-        dtype: How K and V are stored. In FP8, values beyond the format saturate.
+        dtype: How K and V are stored: any float format, or any that `quantize` makes. In those,
+            values beyond the format saturate.
         page_size: The tokens in a page.
-        k_descale: For FP8: K is divided by this when it is stored. A scalar, or one for each head.
+        k_descale: For a narrow format: K is divided by this when it is stored. A scalar, or one
+            for each head. For "nvfp4" it is the scale of the whole tensor, by default 1.
         v_descale: The same for V.
+        per: With "token", each token of each head gets a scale of its own as it is appended. That
+            is the default for int8 and e2m1, unless a descale is given.
+        latent: V is K's first `v_dim` channels, as in MLA. It takes no room, and is not appended.
     """
 
     def __init__(
@@ -50,22 +56,34 @@ class KVCache:
         page_size: int = 16,
         k_descale: Any = None,
         v_descale: Any = None,
+        per: str | None = None,
+        latent: bool = False,
     ) -> None:
         v_dim = dim if v_dim is None else v_dim
         sizes = {"heads": heads, "dim": dim, "v_dim": v_dim, "page_size": page_size}
         for name, size in (sizes | {"capacity": capacity}).items():
             arguments.positive_integer(name, size)
-        self._dtype, self._page_size = float_dtype(dtype), page_size
+        self._page_size, self._v_dim = page_size, v_dim
+        self._latent = arguments.flag("latent", latent)
+        if latent and (v_dim > dim or v_descale is not None):
+            raise ArgumentError("a latent cache needs v_dim <= dim, and V shares K's descale")
+        self._formats = {"k": StoredFormat.checked("k", dtype, per, k_descale, heads, dim)}
+        if not latent:
+            self._formats["v"] = StoredFormat.checked("v", dtype, per, v_descale, heads, v_dim)
+        elif (blocks := self._formats["k"].blocks) > 1 and v_dim % (dim // blocks):
+            raise ArgumentError(f"v_dim is {v_dim}, which blocks of {dim // blocks} do not divide")
+
         pages = self._pages_for(capacity)
-        require_memory("the cache", (pages * page_size, heads, dim + v_dim), self._dtype.itemsize)
+        columns = {name: (each.dim, each.dtype) for name, each in self._formats.items()}
+        for name, each in self._formats.items():
+            if each.blocks:
+                columns[f"{name}_scales"] = each.blocks, F32
+        token_bytes = sum(size * own.itemsize for size, own in columns.values())
+        require_memory("the cache", (pages * page_size, heads), token_bytes)
         # A head's pages lie together, so that a request that has them in order reads one stream.
         self._pools = {
-            name: np.zeros((heads, pages, page_size, size), self._dtype).swapaxes(0, 1)
-            for name, size in (("k", dim), ("v", v_dim))
-        }
-        self._descales = {
-            name: self._checked_descale(f"{name}_descale", descale, heads)
-            for name, descale in (("k", k_descale), ("v", v_descale))
+            name: np.zeros((heads, pages, page_size, size), own).swapaxes(0, 1)
+            for name, (size, own) in columns.items()
         }
         self._free = list(reversed(range(pages)))
         self._holders: Counter[int] = Counter()  # for each page, the requests that have it
@@ -106,103 +124,123 @@ class KVCache:
         del self._requests[request]
 
     def append(
-        self, requests: int | Sequence[int], k: Any, v: Any, *, layout: str = "bhsd"
+        self,
+        requests: int | Sequence[int],
+        k: Any,
+        v: Any = None,
+        *,
+        layout: str = "bhsd",
+        cu_seqlens: Any = None,
     ) -> None:
-        """Add tokens: k is (requests, heads, tokens, dim). On an error, nothing has changed."""
+        """Add tokens: k is (requests, heads, tokens, dim). On an error, nothing has changed.
+
+        With layout "thd", k is (tokens, heads, dim), and `cu_seqlens` says whose each token is.
+        """
         batch = self._batch(requests)
         if len(set(map(id, batch))) < len(batch):
             raise ArgumentError(f"{requests} names a request twice")
-        k, v = (
-            self._stored(name, array, len(batch), layout)
-            for name, array in foreign.operands(k=k, v=v).items()
-        )
-        tokens = k.shape[2]
-        if v.shape[2] != tokens:
-            raise ArgumentError(f"k holds {tokens} tokens but v holds {v.shape[2]}")
-        if not tokens:
-            return
-        if (needed := self._pages_needed(batch, tokens)) > len(self._free):
+        if (v is None) != self._latent:
+            raise ArgumentError("a latent cache takes k alone, and any other takes k and v")
+        if (layout == "thd") != (cu_seqlens is not None):
+            raise ArgumentError("cu_seqlens and layout='thd' come together")
+        given = foreign.operands(k=k, v=v, cu_seqlens=cu_seqlens)
+        new: dict[str, Array] = {}
+        for name, format in self._formats.items():
+            new |= format.store(given[name], 1 if layout == "thd" else len(batch), layout)
+        tokens = new["k"].shape[2]
+        if "v" in new and new["v"].shape[2] != tokens:
+            raise ArgumentError(f"k holds {tokens} tokens but v holds {new['v'].shape[2]}")
+
+        counts, starts = [tokens] * len(batch), [(index, 0) for index in range(len(batch))]
+        if layout == "thd":
+            counts = self._packed_lengths("cu_seqlens", given["cu_seqlens"], "k", tokens, batch)
+            starts = [(0, int(start)) for start in given["cu_seqlens"][:-1]]
+        if (needed := self._pages_needed(batch, counts)) > len(self._free):
             raise ArgumentError(
                 f"the cache is full: this needs {needed} more pages and {len(self._free)} are "
                 "free; free a request, or make the cache with a larger capacity"
             )
-        for request, new_k, new_v in zip(batch, k, v, strict=True):
-            self._own_last_page(request)
-            end = request.length + tokens
-            first_page = request.length // self._page_size
-            while len(request.pages) < self._pages_for(end):
-                request.pages.append(self._take_page())
-            pages, slots = np.divmod(np.arange(request.length, end), self._page_size)
-            pages = np.array(request.pages[first_page:])[pages - first_page]
-            for pool, new in zip(self._pools.values(), (new_k, new_v), strict=True):
-                pool[pages, :, slots] = new.swapaxes(0, 1)
-            request.length = end
+        for request, count, (index, start) in zip(batch, counts, starts, strict=True):
+            if count:
+                pages, slots = self._grow(request, count)
+                for name, pool in self._pools.items():
+                    pool[pages, :, slots] = new[name][index, :, start : start + count].swapaxes(
+                        0, 1
+                    )
+
+    def _grow(self, request: _Request, count: int) -> tuple[Array, Array]:
+        """Make room for `count` more tokens, and return the page and the slot of each."""
+        self._own_last_page(request)
+        end = request.length + count
+        first_page = request.length // self._page_size
+        while len(request.pages) < self._pages_for(end):
+            request.pages.append(self._take_page())
+        pages, slots = np.divmod(np.arange(request.length, end), self._page_size)
+        request.length = end
+        return np.array(request.pages[first_page:])[pages - first_page], slots
 
     def attend(
         self, requests: int | Sequence[int], q: Any, *, causal: bool = True, **options: Any
     ) -> Any:
         """`attention` for each request's newest tokens, whose K and V were appended first.
 
-        q is (requests, heads, tokens, dim), and `options` are those of `attention`. The keys of a
-        `mask` or `bias` must fill the pages of the longest request.
+        q is (requests, heads, tokens, dim), or packed, and `options` are those of `attention`. The
+        keys of a `mask` or `bias` must fill the pages of the longest request.
+        """
+        batch, layout = self._batch(requests), options.get("layout") or "bhsd"
+        counts: Sequence[int] = [0] * len(batch)  # if q has the wrong axes, `attention` will say so
+        if layout == "thd":
+            offsets = foreign.to_numpy(options.get("cu_seqlens_q"))
+            counts = self._packed_lengths("cu_seqlens_q", offsets, "q", len(q), batch)
+        elif np.shape(q)[:1] != (len(batch),):
+            raise ArgumentError(f"q must have a batch of {len(batch)}, one for each request")
+        elif np.ndim(q) == 4:
+            counts = [np.shape(q)[1 if layout == "bshd" else 2]] * len(batch)
+        if options.get("q_len") is not None:
+            counts = arguments.per_batch("q_len", foreign.to_numpy(options["q_len"]), len(batch))
+        for request, count in zip(batch, counts, strict=True):
+            if causal and "past_len" not in options and request.length < count:
+                raise ArgumentError(
+                    f"q has {count} tokens, more than a request holds; `append` first"
+                )
+        stored = self.arguments(requests, layout=layout)
+        return attention(q, **stored, causal=causal, **{"past_len": "end", **options})
+
+    def arguments(self, requests: int | Sequence[int], *, layout: str = "bhsd") -> dict[str, Any]:
+        """The keywords of `attention` that describe these requests' keys and values.
+
+        They are `k`, `v`, `page_table`, `kv_len` and the descales, for the oracle or for a kernel
+        of your own. The arrays are views of the cache, and hold until it next changes.
         """
         batch = self._batch(requests)
-        if np.shape(q)[:1] != (len(batch),):
-            raise ArgumentError(f"q must have a batch of {len(batch)}, one for each request")
-        swapped = options.get("layout") == "bshd"
-        queries = 0  # if q has the wrong axes, `attention` will say so
-        if np.ndim(q) == 4:
-            queries = np.shape(q)[1 if swapped else 2]
-        if causal and "past_len" not in options and any(each.length < queries for each in batch):
-            raise ArgumentError(
-                f"q has {queries} tokens, more than a request holds; `append` first"
-            )
         table = np.zeros(
             (len(batch), max((len(each.pages) for each in batch), default=0)), np.int64
         )
         for row, request in zip(table, batch, strict=True):
             row[: len(request.pages)] = request.pages
-        return attention(
-            q,
-            *(pool.swapaxes(1, 2) if swapped else pool for pool in self._pools.values()),
-            causal=causal,
-            page_table=table,
-            kv_len=[request.length for request in batch],
-            k_descale=self._descales["k"],
-            v_descale=self._descales["v"],
-            **{"past_len": "end", **options},
-        )
+        found: dict[str, Any] = {"page_table": table, "kv_len": [each.length for each in batch]}
+        pools = {
+            name: pool if layout == "bhsd" else pool.swapaxes(1, 2)
+            for name, pool in self._pools.items()
+        }
+        for name, format in self._formats.items():
+            found[name] = pools[name]
+            found[f"{name}_descale"] = pools.get(f"{name}_scales", format.descale)
+        if self._latent:
+            found["v"], found["v_descale"] = found["k"][..., : self._v_dim], found["k_descale"]
+            if (format := self._formats["k"]).blocks > 1:
+                found["v_descale"] = found["k_descale"][
+                    ..., : format.blocks * self._v_dim // format.dim
+                ]
+        return found
 
-    def _checked_descale(self, name: str, descale: Any, heads: int) -> Array | None:
-        if descale is None:
-            return None
-        if self._dtype not in FP8:
-            raise ArgumentError(
-                f"{name} is for an FP8 cache, and this is {short_name(self._dtype)}"
-            )
-        row = np.array(arguments.real_array(name, foreign.to_numpy(descale)), F32, ndmin=2)
-        if row.shape not in ((1, 1), (1, heads)) or not (np.isfinite(row) & (row > 0)).all():
-            raise ArgumentError(
-                f"{name} must be one positive number, or {heads}: one for each head"
-            )
-        return row
-
-    def _stored(self, name: str, value: Any, batch: int, layout: str) -> Array:
-        array = arguments.operand(name, value, layout)
-        _, heads, _, dim = self._pools[name].shape
-        if array.shape != (batch, heads, array.shape[2], dim):
-            raise ArgumentError(
-                f"{name} must have a batch of {batch}, one for each request, and {heads} heads of "
-                f"size {dim}; in layout {layout!r} its shape is {np.shape(value)}"
-            )
-        if self._dtype not in FP8:
-            with np.errstate(over="ignore"):
-                stored = array.astype(self._dtype, copy=False)
-            if stored is not array and (np.isinf(stored) & np.isfinite(array)).any():
-                raise ArgumentError(f"{name} holds a value too large for {short_name(self._dtype)}")
-            return stored
-        descale = 1 if self._descales[name] is None else self._descales[name]
-        return quantization.quantize(array, self._dtype, descale=descale)[0]
+    def _packed_lengths(
+        self, name: str, offsets: Any, operand: str, rows: int, batch: list[_Request]
+    ) -> list[int]:
+        counts = sequences.packed_lengths(name, offsets, operand, rows)
+        if len(counts) != len(batch):
+            raise ArgumentError(f"{name} has {len(counts)} sequences, for {len(batch)} requests")
+        return counts
 
     def _request(self, name: int) -> _Request:
         if arguments.integer("a request", name) not in self._requests:
@@ -215,12 +253,15 @@ class KVCache:
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
 
-    def _pages_needed(self, batch: list[_Request], tokens: int) -> int:
+    def _pages_needed(self, batch: list[_Request], counts: list[int]) -> int:
         """The free pages that appending takes: the new ones, and copies of the shared ones."""
-        added = sum(self._pages_for(each.length + tokens) - len(each.pages) for each in batch)
+        growing = [(each, count) for each, count in zip(batch, counts, strict=True) if count]
+        added = sum(
+            self._pages_for(each.length + count) - len(each.pages) for each, count in growing
+        )
         # A request whose last page is part-filled writes into it, and must first have its own copy.
         # If all that hold the page write, the last of them keeps the original.
-        writers = Counter(each.pages[-1] for each in batch if each.length % self._page_size)
+        writers = Counter(each.pages[-1] for each, _ in growing if each.length % self._page_size)
         copies = sum(min(count, self._holders[page] - 1) for page, count in writers.items())
         return added + copies
 

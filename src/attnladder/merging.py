@@ -31,6 +31,8 @@ def merge(parts: Iterable[tuple[Any, Any]], *, layout: str = "bhsd") -> tuple[An
         out, lse = foreign.operands(out=part[0], lse=part[1]).values()
         outs.append(arguments.operand(f"part {index}'s out", out, layout))
         lses.append(arguments.float_array(f"part {index}'s lse", lse))
+        if layout == "thd":
+            lses[-1] = lses[-1][None]
         if outs[-1].shape != outs[0].shape:
             raise ArgumentError(f"part {index}'s out has another shape than part 0's")
         if lses[-1].shape != outs[0].shape[:3]:
@@ -47,5 +49,5 @@ def merge(parts: Iterable[tuple[Any, Any]], *, layout: str = "bhsd") -> tuple[An
     out = store_as(out, outs[0].dtype)
     lse = lse.astype(F64 if out.dtype == F64 else F32, copy=False)
     template = parts[0][0]
-    out = out if layout == "bhsd" else out.swapaxes(1, 2)
+    out, lse = arguments.in_layout(out, layout), lse[0] if layout == "thd" else lse
     return foreign.like(template, out), foreign.like(template, lse)

@@ -29,7 +29,7 @@ from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.band import Band
 from attnladder.reference.core.config import Config
 from attnladder.reference.core.errors import ArgumentError, RefusalError
-from attnladder.reference.core.formats import FORMATS, DType
+from attnladder.reference.core.formats import FORMATS
 from attnladder.reference.problem import Problem
 from attnladder.rungs import choose
 
@@ -55,7 +55,7 @@ def attend(rung: str, return_lse: bool, given: dict[str, Any]) -> list[Any] | No
     runtime.setDevice(index)  # even if it is the current one, since a new thread has no context
     try:
         if prepared:
-            return _with_their_formats(prepared, prepared(addresses))
+            return _run(prepared, addresses)
         return _prepare_and_run(rung, return_lse, given, signature)
     finally:
         if previous != index:
@@ -117,7 +117,7 @@ def _prepare_and_run(
     memory = _memory_of(given["q"])
     on_gpu = {name: value for name, value in given.items() if foreign.is_on_gpu(value)}
     found = {name: located(value) for name, value in on_gpu.items()}
-    layouts = {name: layout for name, (_, layout) in found.items() if _stays(name, layout.dtype)}
+    layouts = {name: layout for name, (_, layout) in found.items() if _stays(name, layout, given)}
     addresses = {name: found[name][0] for name in layouts}
     owners = {_memory_of(given[name]) for name in layouts}
     if {owner.index for owner in owners} != {memory.index}:
@@ -133,7 +133,7 @@ def _prepare_and_run(
     stream = memory.stream()
     prepare: Callable[[dict[str, Layout], Memory], Prepared]
     if isinstance(problem, BackwardProblem):
-        if not problem.lse.size:
+        if not problem.has_queries:
             return None  # the host gives the zeros
         passes = chosen.checked_passes(problem, may_wait=not stream.is_capturing())
         prepare = partial(PreparedBackward, passes, problem)
@@ -142,9 +142,13 @@ def _prepare_and_run(
         chosen.check_on_device(plan, problem, may_wait=not stream.is_capturing())
         prepare = partial(PreparedCall, plan, problem, statistics=["lse"] if return_lse else [])
 
-    if problem.layout == "bshd":
-        for name in layouts.keys() & {"q", "k", "v", "out", "grad_out"}:
-            layouts[name] = _with_heads_second(layouts[name])
+    for name in "k", "v":  # a descale with its cache's axes is an input of its own
+        if f"{name}_descale" in layouts and getattr(problem, f"{name}_scales") is not None:
+            layouts[f"{name}_scales"] = layouts.pop(f"{name}_descale")
+    for name in layouts.keys() & {"q", "out", "grad_out"}:
+        layouts[name] = _with_heads_second(layouts[name], problem.layout)
+    for name in layouts.keys() & {"k", "v", "k_scales", "v_scales"}:
+        layouts[name] = _with_heads_second(layouts[name], problem.cache_layout)
     copies = []  # alive until the kernels are queued
     for name in INPUTS:
         if name not in layouts and (array := getattr(problem, name, None)) is not None:
@@ -158,11 +162,11 @@ def _prepare_and_run(
         stream.wait_event(owner.stream().record())
 
     prepared = prepare(layouts, memory)
-    if signature and owners == {memory} and on_gpu.keys() <= layouts.keys():
+    if signature and owners == {memory} and on_gpu.keys() <= stand_ins.keys() and not copies:
         if len(_prepared) >= _REMEMBERED_CALLS:
             _prepared.clear()
         _prepared[signature] = prepared
-    return _with_their_formats(prepared, prepared(addresses))
+    return _run(prepared, addresses)
 
 
 def _memory_of(value: Any) -> Memory:
@@ -185,11 +189,13 @@ def located(value: Any) -> tuple[int, Layout]:
     return address, Layout(tuple(value.shape), strides, dtype, is_aligned=address % 16 == 0)
 
 
-def _stays(name: str, dtype: DType) -> bool:
+def _stays(name: str, layout: Layout, given: dict[str, Any]) -> bool:
     """Whether a kernel can read this argument where it is. Any other is copied to the host."""
+    if name == "key_indices" or (name == "kv_len" and given.get("cu_seqlens_k") is not None):
+        return False  # only the host checks these
     if name in INTEGER_OPTIONS:
-        return dtype in (np.int32, np.int64)
-    return name in INPUTS or (name in FLOAT_OPTIONS and dtype in FORMATS)
+        return layout.dtype in (np.int32, np.int64)
+    return name in INPUTS or (name in FLOAT_OPTIONS and layout.dtype in FORMATS)
 
 
 def _at_its_longest(problem: Problem, on_gpu: dict[str, Layout]) -> Problem:
@@ -201,12 +207,21 @@ def _at_its_longest(problem: Problem, on_gpu: dict[str, Layout]) -> Problem:
     return longest
 
 
-def _with_heads_second(layout: Layout) -> Layout:
-    shape, strides = ((x[0], x[2], x[1], x[3]) for x in (layout.shape, layout.strides))
-    return layout._replace(shape=shape, strides=strides)
+def _with_heads_second(array: Layout, layout: str) -> Layout:
+    if layout == "bhsd":
+        return array
+    shape, strides = array.shape, array.strides
+    if layout == "thd":
+        shape, strides = (1, *shape), (0, *strides)
+    shape, strides = ((x[0], x[2], x[1], x[3]) for x in (shape, strides))
+    return array._replace(shape=shape, strides=strides)
 
 
-def _with_their_formats(prepared: Prepared, results: list[Any]) -> list[Any]:
+def _run(prepared: Prepared, addresses: dict[str, int]) -> list[Any]:
+    for descale, scales in ("k_descale", "k_scales"), ("v_descale", "v_scales"):
+        if descale in addresses:  # it may hold block scales
+            addresses.setdefault(scales, addresses[descale])
+    results = prepared(addresses)
     if prepared.dtypes[0].itemsize == 1 and isinstance(prepared.memory, CupyMemory):
         results[0] = foreign.FP8Bytes(results[0], prepared.dtypes[0])
     return results

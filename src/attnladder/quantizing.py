@@ -1,29 +1,38 @@
-"""FP8 tools, for arrays of any library. Each returns the kind that it is given."""
+"""Tools for narrow formats, for arrays of any library. Each returns the kind that it is given."""
 
 from typing import Any
 
 from attnladder import foreign
 from attnladder.reference.core import quantization
+from attnladder.reference.core.formats import E2M1
 
 
 def quantize(
     x: Any, dtype: Any = "e4m3fn", *, per: str = "tensor", descale: Any = None, layout: str = "bhsd"
 ) -> tuple[Any, Any]:
-    """Round to FP8. What lies beyond the format saturates, infinity too; NaN stays NaN.
+    """Round to 8 or 4 bits. What lies beyond the format saturates, infinity too.
+
+    NaN stays NaN in FP8, makes its block's scale NaN in a block format, and is otherwise an error.
 
     Args:
-        x: Any shape for one scale, or Q, K or V for a scale per head.
-        dtype: "e4m3fn", "e4m3fnuz" or "e5m2".
-        per: "tensor" or "head": the largest finite magnitude of each becomes the format's largest.
-        descale: Use this, a scalar or (batch, heads), and do not derive one.
-        layout: Where the heads are: "bhsd" or "bshd".
+        x: Any shape for one scale, or Q, K or V for more.
+        dtype: "e4m3fn", "e4m3fnuz", "e5m2", "int8" or "e2m1", or one of the block formats, "mxfp8",
+            "mxfp4" and "nvfp4".
+        per: "tensor", "head" or "token": the largest finite magnitude of each becomes the format's
+            largest.
+        descale: Use this, in any shape that `attention` takes, and do not derive one. For "nvfp4"
+            it is the scale of the whole tensor, which multiplies those of the blocks.
+        layout: Where the heads are: "bhsd", "bshd" or "thd".
 
     Returns:
-        `(stored, descale)`. The descale is f32, in the shape that `attention` takes.
+        `(stored, descale)`. The descale is f32, in the shape that `attention` takes. PyTorch and
+        CuPy have no dtype that holds one e2m1 in a byte, so for them that stays a NumPy array.
     """
     inputs = foreign.operands(x=x, descale=descale)
     stored, descale = quantization.quantize(**inputs, dtype=dtype, per=per, layout=layout)
-    return foreign.like(x, stored), foreign.like(x, descale)
+    if stored.dtype != E2M1 or foreign.library_of(x) == "jax":
+        stored = foreign.like(x, stored)
+    return stored, foreign.like(x, descale)
 
 
 def dequantize(stored: Any, descale: Any = 1.0, *, layout: str = "bhsd") -> Any:

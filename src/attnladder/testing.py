@@ -30,7 +30,7 @@ from attnladder.reference.oracle.verdict import (
     judge_gradient,
     judge_result,
 )
-from attnladder.reference.problem import Problem
+from attnladder.reference.problem import Problem, times_block_scales
 
 __all__ = ["UndeterminedWarning", "assert_attention_close", "assert_gradients_close"]
 
@@ -82,8 +82,8 @@ def assert_attention_close(
         precision = replace(precision, output=coarsest(out.dtype, problem.out_dtype))
 
     expected = expect(problem, precision)
-    axes = (0, 1, 2, 3) if problem.layout == "bhsd" else (0, 2, 1, 3)
-    exact, bound = expected.out.transpose(axes), expected.out_bound.transpose(axes)
+    exact, exact_lse = problem.for_the_caller(expected.out, expected.lse)
+    bound = arguments.in_layout(expected.out_bound, problem.layout)
     _require_shape("out", out, exact)
     judgements = [
         judge_result(
@@ -92,9 +92,9 @@ def assert_attention_close(
     ]
     if lse is not None:
         lse = arguments.float_array("lse", lse)
-        _require_shape("lse", lse, expected.lse)
-        bound = expected.stored_lse_bound(lse.dtype)
-        judgements.append(judge_result("lse", lse, expected.lse, bound, is_log=True))
+        _require_shape("lse", lse, exact_lse)
+        bound = expected.stored_lse_bound(lse.dtype).reshape(exact_lse.shape)
+        judgements.append(judge_result("lse", lse, exact_lse, bound, is_log=True))
 
     _raise_for_failure(judgements)
     if stated is not None and precision.output == stated:
@@ -198,6 +198,8 @@ def _refuse_widened(out: Array, exact: Array, problem: Problem) -> None:
             distance = np.abs(round_to(exact, narrow) - exact)
         needs_digits = distance > FORMATS[narrow].roundoff / 8 * np.abs(exact)
         v = problem.v.astype(F64)
+        if problem.v_scales is not None:
+            v = times_block_scales(v, problem.v_scales, F64)
         mixed = np.setdiff1d(values[needs_digits], v)
         if len(mixed) >= NO_COINCIDENCE and 2 * np.count_nonzero(v) > v.size:
             raise AssertionError(

@@ -148,3 +148,39 @@ def test_bad_calls_change_nothing(call, message):
     with pytest.raises(ValueError, match=message):
         call(cache)
     assert (cache.length(request), cache.free_pages) == (0, 2)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [("int8", {}), ("e4m3fn", {"per": "token"}), ("mxfp8", {}), ("mxfp4", {}), ("nvfp4", {})],
+)
+def test_packed_steps_over_a_scaled_cache_match_one_call_on_each_request(dtype, settings, latent):
+    rng = np.random.default_rng(0)
+    k, v = rng.standard_normal((2, 2, 40, 2, 64), np.float32)
+    v = k[..., :32] if latent else v[..., :32]
+    cache = al.KVCache(2, 64, 160, v_dim=32, dtype=dtype, latent=latent, **settings)
+    first = cache.new()
+    cache.append(first, k[:1, :20], None if latent else v[:1, :20], layout="bshd")
+    k[1, :20], v[1, :20] = k[0, :20], v[0, :20]
+    requests, offsets = [first, cache.new(), cache.fork(first)], [0, 20, 20, 21]
+    new_k, new_v = (np.concatenate([x[0, 20:], x[1, 20:21]]) for x in (k, v))
+    cache.append(requests, new_k, None if latent else new_v, layout="thd", cu_seqlens=offsets)
+    q = rng.standard_normal((21, 4, 64), np.float32)
+    out = cache.attend(requests, q, layout="thd", cu_seqlens_q=offsets)
+
+    how = {"descale": 1} if dtype == "nvfp4" else {} if "mx" in dtype else {"per": "token"}
+    k = al.dequantize(*al.quantize(k, dtype, **how))
+    v = k[..., :32] if latent else al.dequantize(*al.quantize(v, dtype, **how))
+    for request, rows, keys in (0, slice(20), 40), (1, slice(20, 21), 21):
+        own = (x[None] for x in (q[rows], k[request, :keys], v[request, :keys]))
+        al.assert_attention_close(out[None, rows], *own, layout="bshd", causal=True, past_len="end")
+
+
+def test_a_packed_append_that_fails_changes_nothing():
+    cache, rows = al.KVCache(1, 8, 32), np.ones((40, 1, 8), np.float32)
+    requests = [cache.new(), cache.new()]
+    for offsets, message in ([0, 17, 18], "full"), ([0, 5], "2 requests"), ([0, 5, 41], "40 rows"):
+        with pytest.raises(al.ArgumentError, match=message):
+            cache.append(requests, rows, rows, layout="thd", cu_seqlens=offsets)
+    assert (cache.free_pages, *map(cache.length, requests)) == (2, 0, 0)

@@ -29,7 +29,7 @@ cdef class Gradients:
         # Every row adds to a sink, and every tile to a bias that is broadcast along the keys.
         # So that threads need not take turns at those, each row has a place of its own for now.
         if "sinks" in self.arrays:
-            self.arrays["sinks"] = np.zeros(rows, F32)
+            self.arrays["sinks"] = np.zeros(problem.lse.shape, F32)
         if "bias" in self.arrays:
             if self.arrays["bias"].shape[3] == 1:
                 self.arrays["bias"] = np.zeros((*rows, 1), F32)

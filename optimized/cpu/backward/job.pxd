@@ -28,6 +28,7 @@ cdef struct Place:  # where one thread stands in the order of the tasks
 
 cdef class BackwardJob(Plan):
     cdef Gradients grads
+    cdef bint clears  # the tasks zero the gradients of K and V
     cdef Py_ssize_t blocks, tasks  # blocks of rows in a group, and in all
     cdef Py_ssize_t batches_together, groups_together  # so many add to the same gradients
     cdef atomic[Py_ssize_t] claimed

@@ -50,9 +50,12 @@ cdef class BackwardJob(Plan):
         if not self.batch * self.groups * self.panels:
             self.grads = Gradients(problem)
             return
-        # The tasks store Q's gradient whole, and clear the other two for themselves.
+        # The tasks store Q's gradient whole, and clear the other two for themselves. But in a
+        # ragged batch, some rows are no task's.
+        self.clears = not problem.is_ragged
+        allocate = np.empty if self.clears else np.zeros
         dtypes = {"q": problem.gradient_dtypes.get("q"), "k": formats.F32, "v": formats.F32}
-        self.grads = Gradients(problem, **{name: problem.new_gradient(name, dtypes[name], np.empty)
+        self.grads = Gradients(problem, **{name: problem.new_gradient(name, dtypes[name], allocate)
                                            for name in problem.wrt if name in dtypes})
         self.count_threads(problem.threads, 2.5)  # five products, where the forward has two
         shape = self.threads, 3 * self.width + 2 * self.block_kv, problem.dim + problem.v_dim
@@ -105,9 +108,10 @@ cdef class BackwardJob(Plan):
         task.rows = max(0, min(band.q_len * self.group - task.first_row, block_rows))
         task.panels = ceil_div(task.rows, self.width)
         task.split, task.keys = 0, Span(0, band.kv_len)
-        if block == self.blocks - 1:
+        if self.clears and block == self.blocks - 1:
             clear(self, task, &self.grads.k, self.heads_per_k, self.dim)
             clear(self, task, &self.grads.v, self.heads_per_v, self.v_dim)
+        task.chosen = NULL
         return True
 
     cdef int wait_for_turn(self, Place* place, Py_ssize_t stop, Seat* seat) except -1 nogil:

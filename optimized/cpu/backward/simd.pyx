@@ -12,14 +12,12 @@ from libc.string cimport memcpy, memset
 from attnladder.optimized.cpu.backward.gradients cimport Query, Softmax
 from attnladder.optimized.cpu.backward.job cimport BackwardJob as Job, Place, Scratch
 from attnladder.optimized.cpu.call cimport Span, Tensor, address, describe, overlap, query_row
-from attnladder.optimized.cpu.isa cimport (
-    MAX_BLOCK_KV, MAX_WIDTH, BackwardPanel, Panel, Share, Tile
-)
+from attnladder.optimized.cpu.isa cimport MAX_WIDTH, BackwardPanel, Panel, Share, Tile
 from attnladder.optimized.cpu.tasks.plan cimport Task
 from attnladder.optimized.cpu.tasks.pool cimport Seat, keep_going, run_in_parallel, run_on_team
 from attnladder.optimized.cpu.tasks.reading cimport (
-    Row, advance, fetch, hide_edges, keys_for_rows, load_bias, locate, next_tile, panel_rows,
-    start_softmax, trim
+    Listing, Row, add_alibi, advance, fetch, hide_edges, keys_for_rows, load_bias, locate,
+    next_tile, panel_rows, start_softmax, trim
 )
 from attnladder.optimized.cpu.tasks.workspace cimport round_up
 
@@ -53,8 +51,7 @@ cdef int take_tasks(void* job, Seat* seat) except -1 nogil:
 
 cdef int differentiate(Job job, const Task* task, Place* place, Scratch* scratch,
                        Seat* seat) except -1 nogil:
-    cdef const char* k_rows[2 * MAX_BLOCK_KV]
-    cdef const char* v_rows[2 * MAX_BLOCK_KV]
+    cdef Listing k_rows, v_rows
     cdef Tile k, v
     cdef Share grad_k, grad_v
     cdef int p
@@ -64,8 +61,8 @@ cdef int differentiate(Job job, const Task* task, Place* place, Scratch* scratch
     cdef Span keys = keys_for_rows(job, task, task.first_row, task.rows)
     cdef Span tile = next_tile(job, keys.start, keys)
     while tile.start < keys.stop and job.wait_for_turn(place, tile.stop, seat):
-        k = fetch(job, task, &job.k, job.heads_per_k, job.dim, tile, keys, k_rows, scratch.k)
-        v = fetch(job, task, &job.v, job.heads_per_v, job.v_dim, tile, keys, v_rows, scratch.v)
+        k = fetch(job, task, &job.k, tile, keys, &k_rows, scratch.k)
+        v = fetch(job, task, &job.v, tile, keys, &v_rows, scratch.v)
         grad_k = share(job, task, &job.grads.k, job.heads_per_k, job.dim, tile, scratch.grad_k)
         grad_v = share(job, task, &job.grads.v, job.heads_per_v, job.v_dim, tile, scratch.grad_v)
         for p in range(task.panels):
@@ -130,6 +127,7 @@ cdef inline Span find_logits(Job job, const Task* task, int p, Span tile, Tile* 
         memcpy(scratch.capped, scratch.scores, count * panel.width * sizeof(float))
     if dense:
         job.products.add_bias(panel, scratch.bias, count, scratch.scores)
+    add_alibi(job, task, panel, first_row, seen, scratch.scores)
     hide_edges(job, task, panel, first_row, seen, scratch.scores)
     return seen
 
@@ -257,12 +255,12 @@ cdef int softmax_again(Job job, const Task* task, int p, Scratch* scratch,
                        Seat* seat) except -1 nogil:
     """The forward's online softmax with no values, for a panel's row_max and row_sum."""
     cdef Panel* panel = &scratch.panels[p].q
-    cdef const char* k_rows[2 * MAX_BLOCK_KV]
+    cdef Listing k_rows
     cdef Tile k
     cdef Span seen, keys = keys_for_rows(job, task, task.first_row + p * job.width, panel.rows)
     cdef Span tile = next_tile(job, keys.start, keys)
     while tile.start < keys.stop and keep_going(seat):
-        k = fetch(job, task, &job.k, job.heads_per_k, job.dim, tile, keys, k_rows, scratch.k)
+        k = fetch(job, task, &job.k, tile, keys, &k_rows, scratch.k)
         seen = find_logits(job, task, p, tile, &k, scratch)
         if seen.start < seen.stop:
             job.kernels.softmax(panel, seen.stop - seen.start, scratch.scores)

@@ -30,6 +30,17 @@ INLINE TwoHalves sign_extend_two(const char* bytes) {
 #endif
 }
 
+INLINE Floats from_int8(const char* bytes) {
+#if defined(__AVX512F__)
+  Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(bytes));
+#elif defined(__AVX2__)
+  Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes)));
+#else
+  Ints wide = __builtin_convertvector(load<VectorOf<int8_t>::Type>(bytes), Ints);
+#endif
+  return __builtin_convertvector(wide, Floats);
+}
+
 struct Split {
   Halves low, high;
 };
@@ -102,10 +113,11 @@ INLINE Halves to_bf16(Floats values) {
 
 constexpr int itemsize(Format format) { return FORMAT_BYTES(format); }
 
-// FP8 goes by way of f16, whose hardware handles the subnormals. `bytes` are sign-extended.
+// FP8 and e2m1 go by way of f16, whose hardware handles the subnormals. `bytes` are sign-extended.
 template <Format FORMAT, class Vector>
 INLINE Vector as_f16(Vector bytes) {
   if constexpr (FORMAT == E5M2) return bytes << 8;
+  if constexpr (FORMAT == E2M1) return (bytes & 8) << 12 | (bytes & 7) << 9;
   Vector bits = bytes << 7;  // s s eeee mmm; the second s must become 1 for NaN, and 0 otherwise
   if constexpr (FORMAT == E4M3FN) {  // NaN is eeee mmm all set, so adding one carries into that s
     return bits ^ ((bits + 0x80) & 0x4000);
@@ -113,12 +125,20 @@ INLINE Vector as_f16(Vector bytes) {
   return bits == 0xc000 ? Vector{} + 0x7e00 : bits & 0xbfff;  // NaN is what would be -0
 }
 
-// Makes up for the difference between the exponent biases of FP8 and f16.
+// Makes up for the difference between the exponent biases of such a format and of f16.
 template <Format FORMAT>
-constexpr float UNIT = FORMAT == E4M3FN ? 256 : FORMAT == E4M3FNUZ ? 128 : 1;
+constexpr float UNIT = FORMAT == E4M3FN     ? 256
+                       : FORMAT == E4M3FNUZ ? 128
+                       : FORMAT == E2M1     ? 16384
+                                            : 1;
 
-constexpr bool is_fp8(Format format) {
-  return format == E4M3FN || format == E4M3FNUZ || format == E5M2;
+constexpr bool goes_by_f16(Format format) {
+  return format == E4M3FN || format == E4M3FNUZ || format == E5M2 || format == E2M1;
+}
+
+// The block scale of a row's element d.
+INLINE float scale_of(const Tile& tile, const char* scales, ptrdiff_t d) {
+  return reinterpret_cast<const float*>(scales)[d >> tile.block_bits];
 }
 
 // LANES adjacent elements as f32.
@@ -130,8 +150,10 @@ INLINE Floats widen_vector(const char* source) {
     return from_f16(load<Halves>(source));
   } else if constexpr (FORMAT == BF16) {
     return (Floats)(zero_extend(load<Halves>(source)) << 16);
-  } else if constexpr (is_fp8(FORMAT)) {
+  } else if constexpr (goes_by_f16(FORMAT)) {
     return from_f16(as_f16<FORMAT>(sign_extend(source))) * UNIT<FORMAT>;
+  } else if constexpr (FORMAT == INT8) {
+    return from_int8(source);
   } else if constexpr (FORMAT == BOOL) {  // as a bias: 0 keeps a key, and -inf hides it
     return zero_extend(sign_extend(source)) == 0 ? splat(-INF) : Floats{};
   } else {  // an f64 bias saturates, since -inf hides a key and -1e300 does not
@@ -150,13 +172,13 @@ INLINE Floats widen_vector(const char* source) {
 // applies the unit to the other operand of its product, which is much the smaller.
 template <Format FORMAT, int VECTORS, class Consume>
 INLINE void for_each_widened(const char* source, Consume consume) {
-  if constexpr (is_fp8(FORMAT) && VECTORS % 2 == 0) {  // 16-bit steps can take two at once
+  if constexpr (goes_by_f16(FORMAT) && VECTORS % 2 == 0) {  // 16-bit steps can take two at once
     UNROLL for (int i = 0; i < VECTORS * LANES; i += 2 * LANES) {
       Split halves = split(as_f16<FORMAT>(sign_extend_two(source + i)));
       consume(i, from_f16(halves.low));
       consume(i + LANES, from_f16(halves.high));
     }
-  } else if constexpr (is_fp8(FORMAT)) {
+  } else if constexpr (goes_by_f16(FORMAT)) {
     static_assert(VECTORS == 1);
     consume(0, from_f16(as_f16<FORMAT>(sign_extend(source))));
   } else {
@@ -205,7 +227,10 @@ INLINE void for_each_vector(Tile tile, Consume consume) {
 // A tile as f32 rows, each padded with zeros to whole vectors.
 void widen(const Tile* tile, float* rows) {
   ptrdiff_t stride = padded(tile->dim);
-  auto keep = [=](int row, ptrdiff_t d, Floats vector) { store(rows + row * stride + d, vector); };
+  auto keep = [=, scaled = *tile](int row, ptrdiff_t d, Floats vector) {
+    if (scaled.scales) vector *= scale_of(scaled, scaled.scales[row], d);
+    store(rows + row * stride + d, vector);
+  };
   if (tile->format == F64) return for_each_vector<F64>(*tile, keep);
   with_format(tile->format, [&](auto format) { for_each_vector<format.value>(*tile, keep); });
 }

@@ -20,6 +20,7 @@ struct Shape {
   static constexpr int WIDTH = ROWS <= DECODE_WIDTH / 2 ? DECODE_WIDTH / 2 : DECODE_WIDTH;
   static constexpr int COLUMNS = REGISTERS / 2 / WIDTH;  // keys, or vectors of V
   static constexpr int RUN = SIZE == 1 ? 2 : 1;          // vectors that are best widened together
+  static constexpr bool IS_SCALED = FORMAT == INT8 || FORMAT == E2M1;  // its tiles all have scales
 };
 
 // Calls `body` with the Shape for this format and panel. Odd rows round up, to halve the code.
@@ -39,10 +40,11 @@ void multiply_keys(const Panel* panel, Tile k, float* scores) {
   constexpr int SUMS = S::COLUMNS * S::WIDTH;
   const float* q = panel->q;
   for (int first = 0; first < k.count; first += S::COLUMNS) {
-    const char *keys[S::COLUMNS], *ahead[S::COLUMNS];
+    const char *keys[S::COLUMNS], *ahead[S::COLUMNS], *scales[S::COLUMNS];
     UNROLL for (int c = 0; c < S::COLUMNS; c++) {
       int key = first + c < k.count ? first + c : first;  // past the end, repeat a real key
       keys[c] = k.rows[key], ahead[c] = k.ahead[key];
+      if constexpr (S::IS_SCALED) scales[c] = k.scales[key];
     }
     Floats sums[SUMS];  // (key, row), as in `scores`
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = Floats{};
@@ -51,6 +53,7 @@ void multiply_keys(const Panel* panel, Tile k, float* scores) {
       UNROLL for (int c = 0; c < S::COLUMNS; c++) {
         prefetch(ahead[c] + d * S::SIZE);
         for_each_widened<S::FORMAT, run.value>(keys[c] + d * S::SIZE, [&](int i, Floats key) {
+          if constexpr (S::IS_SCALED) key *= scale_of(k, scales[c], d + i);
           UNROLL for (int r = 0; r < S::ROWS; r++) {
             sums[c * S::WIDTH + r] += key * load(q + r * k.dim + d + i);
           }
@@ -75,6 +78,7 @@ INLINE void add_strip(Tile v, int first, int stop, ptrdiff_t d, const float* pro
       prefetch(v.ahead[key] + d * S::SIZE + byte);
     }
     for_each_widened<S::FORMAT, VECTORS>(v.rows[key] + d * S::SIZE, [&](int i, Floats value) {
+      if constexpr (S::IS_SCALED) value *= scale_of(v, v.scales[key], d + i);
       UNROLL for (int r = 0; r < S::ROWS; r++) {
         sums[r][i / LANES] += value * probs[key * S::WIDTH + r];
       }

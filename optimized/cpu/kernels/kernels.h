@@ -20,6 +20,7 @@ enum {
 // row l % width. The arrays below have an entry for each lane.
 struct Panel {
   float scale[MAX_WIDTH];
+  float slope[MAX_WIDTH];  // of ALiBi
   float row_max[MAX_WIDTH];
   float row_sum[MAX_WIDTH];
   float correction[MAX_WIDTH];  // what the latest tile multiplies the older sums by
@@ -47,6 +48,8 @@ struct Tile {
   ptrdiff_t dim;
   ptrdiff_t step;  // bytes from one element of a row to the next
   Format format;
+  const char** scales;  // each row's adjacent f32 block scales, or null
+  int block_bits;       // element d has the scale d >> block_bits; a block is whole vectors
 };
 
 // What depends on how a panel lies along the lanes. Plain rows are padded to whole vectors.
@@ -89,6 +92,7 @@ struct Kernels {
   bool (*load_bias)(const Tile* bias, const Tile* mask, int rows, int keys, float* merged);
 
   void (*cap)(const Panel*, float softcap, int keys, float* scores);
+  void (*add_alibi)(const Panel*, int distance, int keys, float* scores);
   void (*hide)(const Panel*, int lowest, int highest, int keys, float* scores);
   void (*softmax)(Panel*, int keys, float* scores);
 

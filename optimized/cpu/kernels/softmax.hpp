@@ -66,6 +66,20 @@ void cap(const Panel* panel, float softcap, int keys, float* scores) {
 
 INLINE Floats biased(Floats scores, Floats bias) { return bias == -INF ? bias : scores + bias; }
 
+// `distance` is that of the tile's first key from the position of the panel's first query.
+void add_alibi(const Panel* panel, int distance, int keys, float* scores) {
+  int width = panel->width, length = line_length(panel), keys_per_line = length / width;
+  for (int lane = 0; lane < length; lane += LANES) {
+    Ints ahead = load<Ints>(panel->diagonal + lane) + distance;
+    Floats slope = load(panel->slope + lane);
+    for (int key = 0; key < keys; key += keys_per_line, ahead += keys_per_line) {
+      float* vector = scores + key * width + lane;
+      Floats size = (Floats)((Bits)__builtin_convertvector(ahead, Floats) & 0x7fffffff);
+      store(vector, load(vector) - slope * size);
+    }
+  }
+}
+
 // Keeps lowest <= key - query <= highest, counting from the tile's first key and the panel's first
 // query. Only tiles on the edge of the band come here.
 void hide(const Panel* panel, int lowest, int highest, int keys, float* scores) {

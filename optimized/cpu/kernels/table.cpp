@@ -16,6 +16,7 @@ extern const Kernels ISA_TABLE = {
     store_row,
     load_bias,
     cap,
+    add_alibi,
     hide,
     softmax,
     multiply_add,

@@ -9,12 +9,15 @@ order of the queries. With 2 heads in the group, and panels of 4 rows:
 
 So one pass over the cache serves every head, and a panel covers few queries, which see nearly the
 same keys under a causal mask. A task is some adjacent panels. If that gives the threads too few
-tasks, the keys are cut into parts too, which are called splits.
+tasks, the keys are cut into parts too, which are called splits. Where each query has a list of
+its own keys, a panel holds the heads of one query.
 """
 
-from attnladder.optimized.cpu.call cimport Band, keys_for, overlap
+from attnladder.optimized.cpu.call cimport Band, Keys, keys_for, overlap
 from attnladder.optimized.cpu.isa cimport DECODE_WIDTH, MAX_BLOCK_KV, kernels_for
 from attnladder.optimized.cpu.tasks.pool cimport thread_limit
+
+import copy
 
 from attnladder.reference.core import formats
 from attnladder.reference.core.errors import ArgumentError
@@ -32,16 +35,38 @@ cdef enum:
 cdef set STORED_DIRECTLY = {formats.F32, formats.F16, formats.BF16}
 
 
+cdef inline Py_ssize_t most_decode_rows(Py_ssize_t dim) noexcept:
+    """Few rows cannot fill a vector's lanes, so the decode kernels lay the head size along them."""
+    return 16 if dim >= LONG_DOT_PRODUCT else 12
+
+
+cdef tuple by_kind_of_panel(problem):
+    """A batch that mixes prefills and decodes as two problems, each of which skips the other's."""
+    if not problem.is_ragged or not problem.heads:
+        return (problem,)
+    group = gcd(problem.heads // problem.k.shape[1], problem.heads // problem.v.shape[1])
+    longest_decode = most_decode_rows(problem.dim) // group
+    parts = []
+    for is_decode in False, True:
+        part = copy.copy(problem)
+        part.bands = [band if (band.q_len <= longest_decode) == is_decode else band._replace(q_len=0)
+                      for band in problem.bands]
+        part.queries = max([band.q_len for band in part.bands], default=0)
+        parts.append(part)
+    return tuple(parts)
+
+
 cdef class Plan(Call):
-    def __init__(self, problem, isa, block_kv):
+    def __init__(self, problem, isa, block_kv, result):
         dtype = problem.out_dtype
-        Call.__init__(self, problem, dtype if dtype in STORED_DIRECTLY else formats.F32)
+        Call.__init__(self, problem, dtype if dtype in STORED_DIRECTLY else formats.F32, result)
         self.form_panels(isa, block_kv, may_decode=True)
         self.block_panels = min(self.panels, max(1, BLOCK_FLOATS // row_floats(self) // self.width))
         self.count_threads(problem.threads, 1)
-        cdef Py_ssize_t tasks = self.batch * self.groups * (1 if self.decodes else self.panels)
+        cdef Py_ssize_t all_groups = self.batch * self.lists * self.groups
+        cdef Py_ssize_t tasks = all_groups * (1 if self.decodes else self.panels)
         self.splits = count_splits(tasks, self.threads, self.longest)
-        self.unclaimed.store(self.batch * self.groups * self.splits * self.panels)
+        self.unclaimed.store(all_groups * self.splits * self.panels)
 
     cdef int form_panels(self, isa, block_kv, bint may_decode) except -1:
         """Choose the microkernels, and cut each group's rows into panels for them."""
@@ -53,9 +78,9 @@ cdef class Plan(Call):
 
         self.group = gcd(self.heads_per_k, self.heads_per_v) or 1
         self.groups = self.heads // self.group
-        self.rows = self.queries * self.group
-        # Few rows cannot fill a vector's lanes, so the decode kernels lay the head size along them.
-        self.decodes = may_decode and self.rows <= (16 if self.dim >= LONG_DOT_PRODUCT else 12)
+        self.lists = self.queries if self.key_indices.data else 1
+        self.rows = self.group if self.key_indices.data else self.queries * self.group
+        self.decodes = may_decode and self.rows <= most_decode_rows(self.dim)
         self.block_kv = block_kv or (DECODE_BLOCK_KV if self.decodes else PREFILL_BLOCK_KV)
         self.products = &self.kernels.decode if self.decodes else &self.kernels.prefill
         self.width = DECODE_WIDTH if self.decodes else self.kernels.prefill_width
@@ -64,13 +89,19 @@ cdef class Plan(Call):
 
     cdef int count_threads(self, requested, double forward_passes) except -1:
         """Estimate the multiply-adds, and take no more threads than they can keep busy."""
-        cdef Span keys
-        cdef double all_keys = 0
+        cdef Span seen
+        cdef Py_ssize_t keys
+        cdef double work = 0
         for band in self.bands:
-            keys = keys_for(band, 0, band.q_len - 1)
-            all_keys += keys.stop - keys.start + 16  # loading and storing a row costs 16 keys or so
-            self.longest = max(self.longest, keys.stop - keys.start)
-        cdef double work = forward_passes * all_keys * self.groups * self.panels * self.width
+            if band.q_len:
+                seen = keys_for(band, 0, band.q_len - 1)
+                keys = seen.stop - seen.start
+                if self.key_indices.data:
+                    keys = min(keys, self.list_length)
+                self.longest = max(self.longest, keys)
+                # Loading and storing a row costs as much as 16 keys or so.
+                work += (keys + 16.0) * ceil_div(band.q_len * self.group, self.width)
+        work *= forward_passes * self.groups * self.width
         work *= row_floats(self)
         self.threads = 1
         if work >= 2 * WORK_PER_THREAD:
@@ -95,19 +126,26 @@ cdef class Plan(Call):
             if self.unclaimed.compare_exchange_weak(left, left - claimed):
                 break
 
-        # Which (batch, group, split) the panels belong to, counted from the first.
-        cdef Py_ssize_t index = self.batch * self.groups * self.splits - ceil_div(left, self.panels)
+        # Which (batch, list, group, split) the panels belong to, counted from the first.
+        cdef Py_ssize_t index = self.batch * self.lists * self.groups * self.splits
+        index -= ceil_div(left, self.panels)
         task.split = index % self.splits
         task.first_head = index // self.splits % self.groups * self.group
-        task.batch = index // self.splits // self.groups
+        cdef Py_ssize_t query = index // self.splits // self.groups % self.lists
+        task.batch = index // self.splits // self.groups // self.lists
 
         # Panels are counted for the longest sequence, so a shorter one's task may have no rows.
         cdef Band band = self.bands[task.batch]
-        task.first_row = (in_group - claimed) * self.width
-        task.rows = max(0, min(band.q_len * self.group - task.first_row, claimed * self.width))
+        cdef Py_ssize_t stop_row = min(band.q_len * self.group, query * self.group + self.rows)
+        task.first_row = query * self.group + (in_group - claimed) * self.width
+        task.rows = max(0, min(stop_row - task.first_row, claimed * self.width))
         task.panels = ceil_div(task.rows, self.width)
 
-        cdef Span used = keys_for(band, 0, band.q_len - 1)
+        cdef Keys keys = Keys(keys_for(band, 0, band.q_len - 1), NULL)
+        if self.key_indices.data and task.rows:
+            keys = self.keys_of(task.batch, task.first_head, query)
+        cdef Span used = keys.steps
+        task.chosen = keys.chosen
         cdef Py_ssize_t share = ceil_div(used.stop - used.start, self.splits)
         cdef Py_ssize_t start = used.start + task.split * share
         task.keys = overlap(used, Span(start, start + share))

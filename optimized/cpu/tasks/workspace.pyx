@@ -11,8 +11,8 @@ cdef enum:
 cdef class Job(Plan):
     """A plan, and the memory to carry it out in."""
 
-    def __init__(self, problem, isa, block_kv):
-        Plan.__init__(self, problem, isa, block_kv)
+    def __init__(self, problem, isa, block_kv, result):
+        Plan.__init__(self, problem, isa, block_kv, result)
         if not self.unclaimed.load():
             return
         if max(self.dim, self.v_dim) > USUAL_DIMS:

@@ -11,7 +11,7 @@ constexpr float PROBS_SCALE = OPERAND_FORMAT == F16 ? 1 : 128;
 // `masked`, for all of a lane's scores. Indices are clamped rather than tested, so that a run's
 // 4 loads are in flight together. More at once would spill.
 __device__ inline void apply_masks(const Call& call, const Work& work, int head, int query, int first_key,
-                                   int group, float (&scores)[LANE_KEYS]) {
+                                   int group, float slope, float (&scores)[LANE_KEYS]) {
   // Keys are counted from the lane's first, so that the i-th is the constant held_row(i, 0).
   const int origin = first_key + held_row(0, group), last = work.stop - 1 - origin;
   auto entry = [&](const Tensor& tensor, int i) {
@@ -23,6 +23,9 @@ __device__ inline void apply_masks(const Call& call, const Work& work, int head,
   for (int run = 0; run < LANE_KEYS; run += 4) {
     if (call.bias.data) {
       for (int i = run; i < run + 4; i++) scores[i] += load_any_float(entry(call.bias, i), BIAS_FORMAT);
+    }
+    if (HAS_ALIBI) {
+      for (int i = run; i < run + 4; i++) scores[i] += alibi_bias(slope, work.band, query, origin + held_row(i, 0));
     }
     if (call.mask.data) {
       for (int i = run; i < run + 4; i++) scores[i] = *entry(call.mask, i) ? scores[i] : MINUS_INFINITY;
@@ -69,9 +72,9 @@ struct Softmax {
 };
 
 // One query's result. Of its dims, this lane holds `held_row(i, group)`.
-__device__ inline void store_row(const Call& call, int batch, int head, int query, int group, const Softmax& softmax,
+__device__ inline void store_row(const Call& call, const Band& band, int batch, int head, int query, int group, const Softmax& softmax,
                                  float value_scale, const float (&acc)[DIM_TILES][PER_RESULT]) {
-  const long long index = row_index(call, batch, head, query);
+  const long long index = row_index(call, band, batch, head, query);
   if constexpr (IS_DECODE) {  // this block's share of the keys, for merge.cu
     float* const partial = partial_of(call, index, blockIdx.y);
     if (group == 0) partial[0] = softmax.row_max, partial[1] = softmax.row_sum / PROBS_SCALE;
@@ -90,7 +93,7 @@ __device__ inline void store_row(const Call& call, int batch, int head, int quer
       float out = softmax.row_sum == 0 ? 0 : acc[i / PER_RESULT][i % PER_RESULT + e] * factor;
       run.word[e * WIDTH / 4] |= narrow(out, OUT_FORMAT) << e * WIDTH % 4 * 8;
     }
-    store(call.out.at(batch, head, query, held_row(i, group)), run);
+    store(call.out.at(batch, head, band.q_start + query, held_row(i, group)), run);
   }
 }
 
@@ -108,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
   const Head constants = IS_DECODE ? head_of(call, work.batch * call.heads + head) : work.constants;
 
   OwnRow q;
-  q.fetch(call.q, work.batch, head, query, call.queries);
+  q.fetch(call.q, work.batch, head, work.band.q_start + query, work.band.q_start + work.band.q_len);
 
   // A sink is a key that comes before those of the first split, and has no value.
   const float sink = IS_DECODE && blockIdx.y > 0 ? MINUS_INFINITY : constants.sink;
@@ -117,8 +120,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
   NextRows<K_FORMAT> next_k;
   NextTransposed<V_FORMAT> next_v;
   auto fetch = [&](int first_key) {
-    next_k.fetch(call.k, work.batch, work.head / call.k_group, first_key, work.stop);
-    next_v.fetch(call.v, work.batch, work.head / call.v_group, first_key, work.stop);
+    const int first_row = work.band.kv_start + first_key, stop_row = work.band.kv_start + work.stop;
+    next_k.fetch(call.k, work.batch, work.head / call.k_group, first_row, stop_row);
+    next_v.fetch(call.v, work.batch, work.head / call.v_group, first_row, stop_row);
   };
   fetch(work.start);
 
@@ -131,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
 
     // The least and the greatest key - query in this wave's part of the tile.
     const int least = first_key - last_query, greatest = first_key + BLOCK_KV - 1 - first_query;
-    if (first_query >= call.queries || least > work.band.highest || greatest < work.band.lowest) continue;
+    if (first_query >= work.band.q_len || least > work.band.highest || greatest < work.band.lowest) continue;
 
     float scores[LANE_KEYS];
     multiply(k_tile, q, scores);
@@ -139,11 +143,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
     // Inside the band nothing is masked, and the scaling is left to the softmax.
     const bool on_edge = least < work.band.lowest || greatest > work.band.highest || first_key + BLOCK_KV > work.stop;
     float scale = constants.score_scale;
-    if (on_edge || call.mask.data || call.bias.data || !(scale > 0)) {
+    if (HAS_ALIBI || on_edge || call.mask.data || call.bias.data || !(scale > 0)) {
 #pragma unroll
       for (int i = 0; i < LANE_KEYS; i++) scores[i] *= scale;
       scale = 1;
-      apply_masks(call, work, head, query, first_key, group, scores);
+      apply_masks(call, work, head, query, first_key, group, constants.slope, scores);
     }
     const float correction = softmax.step(scores, scale);
 #pragma unroll
@@ -153,5 +157,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
 
 #pragma unroll
   for (int bits = SIZE; bits < LANES; bits *= 2) softmax.row_sum += shuffle_xor(softmax.row_sum, bits);
-  if (query < call.queries) store_row(call, work.batch, head, query, group, softmax, constants.value_scale, acc);
+  if (query < work.band.q_len) store_row(call, work.band, work.batch, head, query, group, softmax, constants.value_scale, acc);
 }

@@ -26,19 +26,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM == 64 ? 2 : 1) backwar
   float acc[DIM_TILES][PER_RESULT] = {};
 
   for (int head = share.first_head; head < share.first_head + share.heads; head++) {
-    const Side own_side = side_of(call, back, OWNS_KEYS, head), visitors = side_of(call, back, !OWNS_KEYS, head);
-    const Row* const rows = back.rows + row_index(call, share.batch, head, 0);
-    const Row own_row = OWNS_KEYS ? Row{} : rows[min(own, call.queries - 1)];
+    const Side own_side = side_of(call, back, share, OWNS_KEYS, head), visitors = side_of(call, back, share, !OWNS_KEYS, head);
+    const Row* const rows = back.rows + row_index(call, share.band, share.batch, head, 0);
+    const Row own_row = OWNS_KEYS || own >= share.own_stop ? Row{} : rows[own];
     OwnRow own_first, own_second;
-    own_first.fetch(own_side.first, share.batch, own_side.first_head, own, share.own_stop);
-    if (!GIVES_V) own_second.fetch(own_side.second, share.batch, own_side.second_head, own, share.own_stop);
+    own_first.fetch(own_side.first, share.batch, own_side.first_head, own_side.start + own, own_side.start + share.own_stop);
+    if (!GIVES_V) own_second.fetch(own_side.second, share.batch, own_side.second_head, own_side.start + own, own_side.start + share.own_stop);
 
     for (int first = share.start; first < share.stop; first += BLOCK_KV) {
+      const int first_row = visitors.start + first, stop_row = visitors.start + share.stop;
       NextRows<F16> next_firsts, next_seconds;
       NextTransposed<F16> next_transposed;
-      next_firsts.fetch(visitors.first, share.batch, visitors.first_head, first, share.stop);
-      if (!GIVES_V) next_seconds.fetch(visitors.second, share.batch, visitors.second_head, first, share.stop);
-      next_transposed.fetch(GIVES_V ? visitors.second : visitors.first, share.batch, visitors.first_head, first, share.stop);
+      next_firsts.fetch(visitors.first, share.batch, visitors.first_head, first_row, stop_row);
+      if (!GIVES_V) next_seconds.fetch(visitors.second, share.batch, visitors.second_head, first_row, stop_row);
+      next_transposed.fetch(GIVES_V ? visitors.second : visitors.first, share.batch, visitors.first_head, first_row, stop_row);
       __syncthreads();  // every wave is done with the last tile
       next_firsts.stage(firsts);
       if (!GIVES_V) next_seconds.stage(seconds);
@@ -57,12 +58,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM == 64 ? 2 : 1) backwar
           weights[i] = GIVES_V ? found.prob : found.grad_score;
         }
       };
-      if (share.pairs_all(wave_row, SIZE, first, BLOCK_KV) && !call.mask.data && !call.bias.data && !call.softcap) {
+      if (share.pairs_all(wave_row, SIZE, first, BLOCK_KV) && !call.mask.data && !call.bias.data && !call.softcap && !call.has_alibi) {
         weigh([&](int i, int, Row row) { return plain_weights(call, products[i], grad_probs[i], row); });
       } else {
         weigh([&](int i, int visitor, Row row) {
           if (!share.pairs(own, visitor)) return Weights{};
-          return weights_of(call, share.batch, head, OWNS_KEYS ? visitor : own, OWNS_KEYS ? own : visitor, products[i], grad_probs[i], row, BIAS_FORMAT);
+          return weights_of(call, share, head, OWNS_KEYS ? visitor : own, OWNS_KEYS ? own : visitor, products[i], grad_probs[i], row, BIAS_FORMAT);
         });
       }
 
@@ -70,13 +71,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, DIM == 64 ? 2 : 1) backwar
     }
   }
 
-  if (own >= (OWNS_KEYS ? back.keys : call.queries)) return;
+  if (own >= share.stored_stop) return;
   const float factor = GIVES_V ? 1 : call.head.score_scale;
   const Tensor& gradient = GIVES_V ? back.grad_v : OWNS_KEYS ? back.grad_k : back.grad_q;
 #pragma unroll
   for (int i = 0; i < DIM_TILES * PER_RESULT; i += 4) {
     const float* const run = &acc[i / PER_RESULT][i % PER_RESULT];
     const Words<2> words = {pack_f16(run[0] * factor, run[1] * factor), pack_f16(run[2] * factor, run[3] * factor)};
-    store(gradient.at(share.batch, share.first_head / share.heads, own, held_row(i, group)), words);
+    store(gradient_at(gradient, share, own, held_row(i, group)), words);
   }
 }

@@ -9,6 +9,7 @@
 #ifndef DIM
 #define DIM 64
 #define IS_DECODE 0
+#define HAS_ALIBI 0
 #define SIZE 16  // the instruction's M and N: 16 or 32
 #define K_FORMAT OPERAND_FORMAT  // as stored, like the three below
 #define V_FORMAT OPERAND_FORMAT

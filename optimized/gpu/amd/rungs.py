@@ -31,11 +31,16 @@ def _limits(operand: DType, problem: Problem) -> str | None:
     return None
 
 
+def _settings(problem: Problem) -> dict[str, object]:
+    flags = {"HAS_ALIBI": int(problem.alibi is not None), "IS_RAGGED": int(problem.is_ragged)}
+    return {"DIM": problem.dim, **flags, **sources.format_settings(problem)}
+
+
 def _plans(
     file: str, qk: dict[int, str], pv: dict[int, str], problem: Problem, gpu: Gpu
 ) -> Iterator[Plan]:
     is_decode = problem.queries <= DECODE_QUERIES
-    settings = {"DIM": problem.dim, "IS_DECODE": int(is_decode)} | sources.format_settings(problem)
+    settings = _settings(problem) | {"IS_DECODE": int(is_decode)}
     # The larger instruction reads half as much LDS for its work, but a block then needs 128 rows.
     for size in (16, 32) if problem.queries <= 64 else (32, 16):
         source = sources.text(file, settings | {"SIZE": size})
@@ -49,7 +54,7 @@ def _plans(
 def _passes(problem: BackwardProblem) -> list[backward.Pass]:
     """One for each gradient, since LDS has no room for a second transposed tile."""
     size = 16  # with the larger instruction, two products' operands would not fit in the registers
-    settings = {"DIM": problem.dim, "SIZE": size} | sources.format_settings(problem)
+    settings = _settings(problem) | {"SIZE": size}
     passes = []
     for name in backward.wanted_of_qkv(problem):
         own = settings | {"GRADIENTS": backward.code_of(name)}

@@ -27,12 +27,8 @@ struct Backward {
 struct Side {
   const Tensor &first, &second;
   int first_head, second_head;
+  int start;  // the row at which the sequence starts
 };
-
-__device__ inline Side side_of(const Call& call, const Backward& back, bool is_keys, int head) {
-  return {is_keys ? call.k : call.q, is_keys ? call.v : back.grad_out, is_keys ? head / call.k_group : head,
-          is_keys ? head / call.v_group : head};
-}
 
 // One block's share: its own rows from `first` on, and the visitors [start, stop) from each of some heads.
 struct Share {
@@ -40,6 +36,8 @@ struct Share {
   int batch, first_head, heads;  // the query heads that add to this head of the gradient
   int first, own_stop, start, stop;  // own rows from `own_stop` on are never read, and get zeros
   int lowest, highest;  // the band, as visitor - own row
+  int stored_stop;  // the rows of the gradient that are the kernels' to write
+  Band band;
 
   __device__ bool pairs(int own, int visitor) const {
     return own < own_stop && visitor < stop && visitor - own >= lowest && visitor - own <= highest;
@@ -54,11 +52,11 @@ struct Share {
 // `matrix` counts query heads across the batches.
 __device__ inline Share share_at(const Call& call, bool owns_keys, int matrix, int heads, int first, int block_rows) {
   Share share = {owns_keys, matrix / call.heads, matrix % call.heads, heads, first};
-  const Band band = band_of(call, share.batch);
-  share.own_stop = share.owns_keys ? band.kv_len : call.queries;
+  const Band band = share.band = band_of(call, share.batch);
+  share.own_stop = share.owns_keys ? band.kv_len : band.q_len;
   share.lowest = share.owns_keys ? -band.highest : band.lowest;
   share.highest = share.owns_keys ? -band.lowest : band.highest;
-  const int visitors = share.first >= share.own_stop ? 0 : share.owns_keys ? call.queries : band.kv_len;
+  const int visitors = share.first >= share.own_stop ? 0 : share.owns_keys ? band.q_len : band.kv_len;
   share.start = max(0, share.first + share.lowest);
   share.stop = min(visitors, min(share.first + block_rows, share.own_stop) + share.highest);
   return share;
@@ -69,7 +67,21 @@ __device__ inline Share find_share(const Call& call, const Backward& back, int g
   const bool owns_keys = gradients != GRAD_Q;
   const int heads = gradients & GRAD_K ? call.k_group : gradients & GRAD_V ? call.v_group : 1;
   const int blocks = ((owns_keys ? back.keys : call.queries) + block_rows - 1) / block_rows, block = blockIdx.x % blocks;
-  return share_at(call, owns_keys, blockIdx.x / blocks * heads, heads, (owns_keys ? block : blocks - 1 - block) * block_rows, block_rows);
+  Share share = share_at(call, owns_keys, blockIdx.x / blocks * heads, heads, (owns_keys ? block : blocks - 1 - block) * block_rows, block_rows);
+  // The rows that belong to no sequence of a ragged batch have been cleared already.
+  share.stored_stop = owns_keys && !(IS_RAGGED && call.is_packed) ? back.keys : share.own_stop;
+  return share;
+}
+
+__device__ inline Side side_of(const Call& call, const Backward& back, const Share& share, bool is_keys, int head) {
+  return {is_keys ? call.k : call.q, is_keys ? call.v : back.grad_out, is_keys ? head / call.k_group : head,
+          is_keys ? head / call.v_group : head, is_keys ? share.band.kv_start : share.band.q_start};
+}
+
+// Where one of the block's own rows is in its gradient.
+__device__ inline char* gradient_at(const Tensor& gradient, const Share& share, int row, int column) {
+  const int start = share.owns_keys ? share.band.kv_start : share.band.q_start;
+  return gradient.at(share.batch, share.first_head / share.heads, start + row, column);
 }
 
 // No logit exceeds its row's shift, but two kernels may round a huge one differently.
@@ -83,14 +95,15 @@ struct Weights {
   float prob, grad_score, grad_logit;
 };
 
-// For a pair with no mask, bias or softcap. `product` is q . k, and `grad_prob` is grad_out . v.
+// For a pair with no mask, bias, ALiBi or softcap. `product` is q . k, and `grad_prob` is grad_out . v.
 __device__ inline Weights plain_weights(const Call& call, float product, float grad_prob, const Row& row) {
   const float prob = probability(product * call.head.score_scale, row), grad_logit = prob * (grad_prob - row.delta);
   return {prob, grad_logit, grad_logit};
 }
 
 // The logit of a pair in the band, or -inf if the pair is hidden, and its slope in the score.
-__device__ inline float logit_of(const Call& call, int batch, int head, int query, int key, float product, int bias_format, float& slope) {
+__device__ inline float logit_of(const Call& call, const Share& share, int head, int query, int key, float product, int bias_format, float& slope) {
+  const int batch = share.batch;
   float score = product * call.head.score_scale;
   slope = 1;
   if (call.softcap) {
@@ -99,14 +112,16 @@ __device__ inline float logit_of(const Call& call, int batch, int head, int quer
   }
   const float bias = call.bias.data ? load_any_float(call.bias.at(batch, head, query, key), bias_format) : 0;
   const bool is_hidden = bias == MINUS_INFINITY || (call.mask.data && !*call.mask.at(batch, head, query, key));
-  return is_hidden ? MINUS_INFINITY : score + bias;
+  if (is_hidden) return MINUS_INFINITY;
+  if (!call.has_alibi) return score + bias;
+  return score + bias + alibi_bias(head_of(call, batch * call.heads + head).slope, share.band, query, key);
 }
 
 // For any pair in the band. A hidden one gives zeros, whatever its key and value hold.
-__device__ inline Weights weights_of(const Call& call, int batch, int head, int query, int key, float product,
+__device__ inline Weights weights_of(const Call& call, const Share& share, int head, int query, int key, float product,
                                      float grad_prob, const Row& row, int bias_format) {
   float slope;
-  const float logit = logit_of(call, batch, head, query, key, product, bias_format, slope);
+  const float logit = logit_of(call, share, head, query, key, product, bias_format, slope);
   if (logit == MINUS_INFINITY) return {};
   const float prob = probability(logit, row), grad_logit = prob * (grad_prob - row.delta);
   return {prob, grad_logit * slope, grad_logit};

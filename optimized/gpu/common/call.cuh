@@ -2,6 +2,11 @@
 #pragma once
 #include "formats.cuh"
 
+// A build for sequences that all have `queries` rows defines this as 0, and so saves their registers.
+#ifndef IS_RAGGED
+#define IS_RAGGED 1
+#endif
+
 struct Tensor {
   char* data;  // null for an absent mask or bias
   long long stride[4];  // in bytes
@@ -16,23 +21,26 @@ struct Tensor {
 // Every length and offset of one sequence, as in reference/core/band.py.
 struct Band {
   int kv_len, lowest, highest;  // query i sees key j when j < kv_len and lowest <= j - i <= highest
-  int q_len, q_start, kv_start;  // with each option that these rungs take: `queries`, 0 and 0
+  int q_len, q_start, kv_start;  // packed sequences share a batch, whose stride is 0
+  int past_len;  // for ALiBi
 };
 
 struct Head {
-  float score_scale, value_scale, sink;
+  float score_scale, value_scale, sink, slope;
 };
 
 struct Call {
   Tensor q, k, v, mask, bias, out;
-  float *lse, *row_max;  // (batch, heads, queries), or null where nobody wants them
+  float *lse, *row_max;  // see `row_index`; null where nobody wants them
   const Band* bands;  // (batch), or null where `band` serves them all
   const Head* per_head;  // (batch, heads), or null where `head` serves them all
   const int* page_table;  // (batch, pages), or null
   float* partials;  // where the keys are split across blocks: see `partial_of`
   int batches, heads, k_group, v_group, queries, dim, v_dim, page_size, pages;
+  int q_rows, is_packed;  // the rows of Q; `queries` is the longest sequence's
   int pack, splits;  // for decode: the heads that share a block, and the blocks that share a row
   int in_pairs;  // a block that takes many row blocks takes a long and a short one in turn
+  int has_alibi;
   float softcap;
   Band band;
   Head head;
@@ -47,7 +55,11 @@ __device__ inline void copy_to_shared(Arguments& copy, const Arguments& given) {
   if (byte < sizeof(Arguments)) store(reinterpret_cast<char*>(&copy) + byte, load<1>(reinterpret_cast<const char*>(&given) + byte));
 }
 
-__device__ inline Band band_of(const Call& call, int batch) { return call.bands ? call.bands[batch] : call.band; }
+__device__ inline Band band_of(const Call& call, int batch) {
+  Band band = call.bands ? call.bands[batch] : call.band;
+  if (!IS_RAGGED) band.q_len = call.queries, band.q_start = band.kv_start = 0;
+  return band;
+}
 
 // `matrix` counts heads across the batches.
 __device__ inline Head head_of(const Call& call, int matrix) { return call.per_head ? call.per_head[matrix] : call.head; }
@@ -69,7 +81,8 @@ __device__ inline Work work_at(const Call& call, int matrix, int first_row, int 
   work.band = band_of(call, work.batch);
   work.constants = head_of(call, matrix);
   work.start = max(0, work.first_row + work.band.lowest);
-  work.stop = min(work.band.kv_len, min(work.first_row + block_q, call.queries) + work.band.highest);
+  work.stop = min(work.band.kv_len, min(work.first_row + block_q, work.band.q_len) + work.band.highest);
+  if (IS_RAGGED && first_row >= work.band.q_len) work.stop = 0;  // the grid is for the longest sequence
   return work;
 }
 
@@ -98,14 +111,19 @@ __device__ inline const int* pages_of(const Call& call, const Work& work) {
   return call.page_table ? call.page_table + static_cast<long long>(work.batch) * call.pages : nullptr;
 }
 
-// The score plus its bias, or -inf if the row does not see the key.
+// What ALiBi adds to the score of a query and a key.
+__device__ inline float alibi_bias(float slope, const Band& band, int query, int key) {
+  return -slope * fabsf(static_cast<float>(key - query - band.past_len));
+}
+
+// The score plus its biases, or -inf if the row does not see the key.
 __device__ inline float masked(const Call& call, const Work& work, float score, int row, int key,
                                int bias_format) {
   bool in_band = key - row >= work.band.lowest && key - row <= work.band.highest;
-  if (!in_band || row >= call.queries || key >= work.stop) return MINUS_INFINITY;
+  if (!in_band || row >= work.band.q_len || key < 0) return MINUS_INFINITY;
   if (call.mask.data && !*call.mask.at(work.batch, work.head, row, key)) return MINUS_INFINITY;
-  if (!call.bias.data) return score;
-  return score + load_any_float(call.bias.at(work.batch, work.head, row, key), bias_format);
+  if (call.bias.data) score += load_any_float(call.bias.at(work.batch, work.head, row, key), bias_format);
+  return call.has_alibi ? score + alibi_bias(work.constants.slope, work.band, row, key) : score;
 }
 
 // What to subtract from a row's logits. An empty row has max -inf, and -inf - -inf is NaN.
@@ -119,8 +137,10 @@ __device__ inline float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 // a larger shift is taken off beforehand.
 constexpr float LARGEST_FOLDED_SHIFT = 1024;
 
-__device__ inline long long row_index(const Call& call, int batch, int head, int row) {
-  return (static_cast<long long>(batch) * call.heads + head) * call.queries + row;
+// Where a query is in a contiguous (batch, heads, q_rows) array, such as lse.
+__device__ inline long long row_index(const Call& call, const Band& band, int batch, int head, int query) {
+  const long long stored_batch = IS_RAGGED && call.is_packed ? 0 : batch;
+  return (stored_batch * call.heads + head) * call.q_rows + band.q_start + query;
 }
 
 // One split's state for one row: its max, its sum, and v_dim values of acc.

@@ -22,6 +22,12 @@ __device__ inline float widen(unsigned bits, int format) {
   }
 }
 
+// The same for K or V, which may also be int8 or e2m1. An e2m1 goes by way of f16 as an e4m3 does.
+__device__ inline float widen_cached(unsigned bits, int format) {
+  if (format == INT8) return static_cast<signed char>(bits);
+  return format == E2M1 ? 16384 * widen_f16((bits & 8) << 12 | (bits & 7) << 9) : widen(bits, format);
+}
+
 // The code of the nearest magnitude in an 8-bit format. Beyond its range, the code is too large for it.
 __device__ inline unsigned fp8_magnitude(float x, int mantissa_bits, int bias) {
   int exponent = max(static_cast<int>(__float_as_uint(x) >> 23 & 0xff) - 127, 1 - bias);

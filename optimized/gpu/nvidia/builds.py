@@ -22,8 +22,10 @@ class Build:
     operand: DType
     k: DType
     v: DType
-    has_extras: bool  # a mask, a bias or a softcap
+    has_extras: bool  # a mask, a bias, ALiBi or a softcap
+    has_alibi: bool
     has_pages: bool
+    is_ragged: bool
     formats: tuple[tuple[str, str], ...]
 
     @classmethod
@@ -33,8 +35,10 @@ class Build:
             problem.q.dtype,
             problem.k.dtype,
             problem.v.dtype,
-            has_extras=bool(problem.softcap) or not problem.mask is problem.bias is None,
+            has_extras=bool(problem.options_in_use & {"mask", "bias", "alibi", "softcap"}),
+            has_alibi=problem.alibi is not None,
             has_pages=problem.page_table is not None,
+            is_ragged=problem.is_ragged,
             formats=tuple(sources.format_settings(problem).items()),
         )
 
@@ -47,7 +51,8 @@ class Build:
         return _INSTRUCTION_NAMES[(m, n, 32 // self.operand.itemsize), self.operand]
 
     def text(self, file: str, own_settings: dict[str, int]) -> str:
-        numbers = {"dim": self.dim, "has_extras": self.has_extras, "has_pages": self.has_pages}
+        names = "dim", "has_extras", "has_alibi", "has_pages", "is_ragged"
+        numbers = {name: getattr(self, name) for name in names}
         settings = {name.upper(): int(value) for name, value in (numbers | own_settings).items()}
         return sources.text(file, settings | dict(self.formats))
 

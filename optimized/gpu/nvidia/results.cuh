@@ -28,20 +28,21 @@ __device__ inline void transpose_among_4_lanes(Words<4>& words) {
 
 __device__ inline void store_rows(const Call& call, const Work& work, const Softmax& softmax,
                                   const float (&acc)[LANE_OUTPUTS]) {
+  const Band band = IS_RAGGED ? work.band : Band{0, 0, 0, call.queries};
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const int row = softmax.row(half);
-    const bool exists = row < call.queries;
+    const bool exists = row < band.q_len;
     const float sum = softmax.row_sum[half], factor = softmax.constants(call, work, half).value_scale / sum;
     if (exists && threadIdx.x % 4 == 0) {
-      store_statistics(call, row_index(call, work.batch, work.head, row), softmax.row_max[half], sum / (1 << LOG2_PROBS_SCALE));
+      store_statistics(call, row_index(call, band, work.batch, work.head, row), softmax.row_max[half], sum / (1 << LOG2_PROBS_SCALE));
     }
     auto out = [&](int run, int i) { return sum == 0 ? 0 : value_of(acc, half, run, i) * factor; };
     auto pair = [&](int run, int i) { return pack_pair<OUT_FORMAT>(out(run, i), out(run, i + 1)); };
 
     // Memory is written in sectors of 32 bytes, so the 4 lanes of a row should fill at least one.
     constexpr int BYTES = bytes_of(OUT_FORMAT);
-    char* const out_row = call.out.at(work.batch, work.head, row, 0);
+    char* const out_row = call.out.at(work.batch, work.head, band.q_start + row, 0);
     if (BYTES == 2 && call.v_dim == DIM && RUN == 2) {
 #pragma unroll
       for (int run = 0; run < RUNS; run += 4) {
@@ -67,10 +68,11 @@ __device__ inline void store_rows(const Call& call, const Work& work, const Soft
 // Where the keys are split across blocks, each leaves its state for merge.cu.
 __device__ inline void store_partial_rows(const Call& call, const Work& work, const Softmax& softmax,
                                           const float (&acc)[LANE_OUTPUTS]) {
+  const Band band = IS_RAGGED ? work.band : Band{0, 0, 0, call.queries};
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    if (softmax.query(half) >= call.queries) continue;
-    const long long row = row_index(call, work.batch, softmax.head(work, half), softmax.query(half));
+    if (softmax.query(half) >= band.q_len) continue;
+    const long long row = row_index(call, band, work.batch, softmax.head(work, half), softmax.query(half));
     float* const partial = partial_of(call, row, blockIdx.y);
     constexpr float UNSCALE = 1.0f / (1 << LOG2_PROBS_SCALE);
     if (threadIdx.x % 4 == 0) partial[0] = softmax.row_max[half], partial[1] = softmax.row_sum[half] * UNSCALE;

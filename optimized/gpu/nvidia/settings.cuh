@@ -12,7 +12,8 @@
 #define V_FORMAT OPERAND_FORMAT
 #define BIAS_FORMAT F32
 #define OUT_FORMAT F16
-#define HAS_EXTRAS 0  // a mask, a bias or a softcap
+#define HAS_EXTRAS 0  // a mask, a bias, ALiBi or a softcap
+#define HAS_ALIBI 0
 #define HAS_PAGES 0
 #define BLOCK_KV 128  // the keys in a tile
 #define STAGES 2  // the tiles of K, and of V, that shared memory holds

@@ -126,6 +126,13 @@ struct Softmax {
           entry += (i % 2 ? 7 : 1) * call.mask.stride[3];
         }
       }
+      if (HAS_ALIBI) {
+        const float slope = constants(call, work, half).slope;
+#pragma unroll
+        for (int i = 0; i < LANE_SCORES; i++) {
+          if (half_of(i) == half) scores[i] += alibi_bias(slope, work.band, query(half), origin + column_of(i));
+        }
+      }
       const int diagonal = query(half) - origin;
       const int lowest = diagonal + work.band.lowest, highest = min(diagonal + work.band.highest, last);
 #pragma unroll

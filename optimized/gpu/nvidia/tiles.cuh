@@ -31,7 +31,8 @@ struct Matrix {
   const int* pages;  // this batch's, or null
   unsigned page_size;
   unsigned pack;  // neighbouring heads, whose rows take turns
-  const char* origin = tensor.at(pages ? 0 : batch, head, 0, 0);
+  int start;  // the tensor's row at which the sequence starts
+  const char* origin = tensor.at(pages ? 0 : batch, head, start, 0);
 
   __device__ const char* at(unsigned row, int column) const {
     const long long(&stride)[4] = tensor.stride;
@@ -41,12 +42,12 @@ struct Matrix {
 };
 
 __device__ inline Matrix queries_of(const Call& call, const Work& work, int pack) {
-  return {call.q, work.batch, work.head, call.queries * pack, call.dim, nullptr, 0, unsigned(pack)};
+  return {call.q, work.batch, work.head, work.band.q_len * pack, call.dim, nullptr, 0, unsigned(pack), work.band.q_start};
 }
 
 __device__ inline Matrix cache_of(const Call& call, const Work& work, const Tensor& cache, int group, int columns) {
   const int* const pages = HAS_PAGES ? pages_of(call, work) : nullptr;
-  return {cache, work.batch, work.head / group, work.stop, columns, pages, unsigned(call.page_size), 1};
+  return {cache, work.batch, work.head / group, work.stop, columns, pages, unsigned(call.page_size), 1, work.band.kv_start};
 }
 __device__ inline Matrix keys_of(const Call& call, const Work& work) { return cache_of(call, work, call.k, call.k_group, call.dim); }
 __device__ inline Matrix values_of(const Call& call, const Work& work) { return cache_of(call, work, call.v, call.v_group, call.v_dim); }

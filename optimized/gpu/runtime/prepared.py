@@ -12,6 +12,7 @@ from attnladder.optimized.gpu.call import Layout
 from attnladder.optimized.gpu.launch import Plan
 from attnladder.optimized.gpu.runtime import device, driver, tables
 from attnladder.optimized.gpu.runtime.memory import CupyMemory, Memory
+from attnladder.reference.core.arguments import operand, shape_in_layout
 from attnladder.reference.core.backward_problem import BackwardProblem, Gradients
 from attnladder.reference.core.formats import F32, Array, DType
 from attnladder.reference.core.views import stored
@@ -35,6 +36,9 @@ class Prepared:
     ) -> None:
         self.memory = memory
         self.dtypes = [dtype for _, dtype in results.values()]
+        self._sizes = {
+            name: dtype.itemsize * math.prod(shape) for name, (shape, dtype) in results.items()
+        }
         self._results = [
             (name, shape, memory.own_dtype(dtype)) for name, (shape, dtype) in results.items()
         ]
@@ -46,6 +50,11 @@ class Prepared:
         self._steps += [
             (device.compiled(each.kernel, self.memory.index), each) for each in launches
         ]
+
+    def _add_fills(self, values: Mapping[str, float]) -> None:
+        """Add launches that fill results with these values, for the rows that no kernel visits."""
+        sizes = self._sizes
+        self._add(tables.filling(name, sizes[name], values[name]) for name in values if sizes[name])
 
     def _add_tables(
         self,
@@ -101,14 +110,15 @@ class PreparedCall(Prepared):
         memory: Memory,
         statistics: Sequence[str],
     ) -> None:
-        batch, heads, queries = rows = problem.batch, problem.heads, problem.queries
-        is_bshd = problem.layout == "bshd"
-        out_shape = *((batch, queries, heads) if is_bshd else rows), problem.v_dim
-        results = {"out": (out_shape, problem.out_dtype)} | dict.fromkeys(statistics, (rows, F32))
+        rows = problem.q.shape[:3]
+        out = Layout.contiguous((*rows, problem.v_dim), problem.out_dtype, problem.layout != "bhsd")
+        results = {"out": (shape_in_layout(out.shape, problem.layout), problem.out_dtype)}
+        results |= dict.fromkeys(statistics, (rows[1:] if problem.is_packed else rows, F32))
         super().__init__(memory, results)
-        if not all(rows):
+        if problem.has_unused_rows:
+            self._add_fills({"out": 0} | dict.fromkeys(statistics, -math.inf))
+        if not problem.has_queries:
             return
-        out = Layout.contiguous((*rows, problem.v_dim), problem.out_dtype, is_bshd)
         layouts = {**layouts, "out": out}
         pointers = {name: name for name in statistics}
         if plan.merge:
@@ -131,6 +141,8 @@ class PreparedBackward(Prepared):
         dtypes = problem.gradient_dtypes
         results = {f"grad_{name}": (problem.caller_shape(name), dtypes[name]) for name in dtypes}
         super().__init__(memory, results)
+        if problem.is_ragged:
+            self._add_fills(dict.fromkeys(results, 0))
         self._reserve("rows", backward.ROW_BYTES * problem.lse.size)
         struct = self._add_tables(None, problem, layouts, {})
         self._add(backward.launches(passes, problem, struct, layouts))
@@ -148,7 +160,8 @@ def run_from_host(plan: Plan, problem: Problem) -> Result:
     """Copy the inputs to the current device, and the result back."""
     prepare = partial(PreparedCall, plan, problem, statistics=("lse", "row_max"))
     out, lse, row_max = _there_and_back(prepare, call.arrays_of(problem, call.INPUTS))
-    return Result(out if problem.layout == "bhsd" else out.swapaxes(1, 2), lse, row_max)
+    rows = problem.q.shape[:3]
+    return Result(operand("out", out, problem.layout), lse.reshape(rows), row_max.reshape(rows))
 
 
 def run_backward_from_host(passes: Sequence[backward.Pass], problem: BackwardProblem) -> Gradients:

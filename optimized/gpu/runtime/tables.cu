@@ -13,10 +13,23 @@ extern "C" __global__ void write_table(const Piece piece) {
   for (int i = threadIdx.x; i < piece.count; i += blockDim.x) piece.to[i] = piece.words[i];
 }
 
+// A 32-bit pattern, repeated. It clears the rows of a result that belong to no sequence.
+struct Fill {
+  char* to;
+  long long bytes;
+  unsigned pattern;
+};
+
+extern "C" __global__ void fill(const Fill job) {
+  const long long first = static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x;
+  for (long long i = first; i < job.bytes / 4; i += gridDim.x * blockDim.x) reinterpret_cast<unsigned*>(job.to)[i] = job.pattern;
+  if (first < job.bytes % 4) job.to[job.bytes / 4 * 4 + first] = job.pattern >> 8 * first;
+}
+
 // The options that are on the device, where the host has not seen their values. The others have no
 // data. An integer's `format` is its size in bytes.
 struct UnseenOptions {
-  Tensor kv_len, past_len, page_table, q_descale, k_descale, v_descale, sinks;
+  Tensor kv_len, past_len, page_table, q_descale, k_descale, v_descale, sinks, alibi;
   Band* bands;  // the finished tables
   Head* per_head;
   int* checked_pages;
@@ -25,7 +38,7 @@ struct UnseenOptions {
   int keys, pool_pages;
 };
 
-constexpr long long LARGEST_PAST_LEN = 1ll << 60;
+constexpr long long LARGEST_PAST_LEN = 1ll << 60, LONGEST_ALIBI = 1 << 29;
 
 __device__ inline long long load_integer(const Tensor& tensor, int row, int column) {
   const char* address = tensor.at(0, 0, row, column);
@@ -55,8 +68,10 @@ extern "C" __global__ void finish_tables(const Call call, const UnseenOptions op
   }
   if (options.past_len.data || options.ends_at_last_key) {
     long long past_len = options.past_len.data ? load_integer(options.past_len, 0, batch) : band.kv_len - band.q_len;
-    if (!require(past_len >= -LARGEST_PAST_LEN && past_len <= LARGEST_PAST_LEN)) past_len = 0;
-    auto clamped = [&](long long diagonal) { return diagonal < -band.q_len ? -band.q_len : diagonal > options.keys ? options.keys : int(diagonal); };
+    const long long largest = call.has_alibi ? LONGEST_ALIBI : LARGEST_PAST_LEN;
+    if (!require(past_len >= -largest && past_len <= largest)) past_len = 0;
+    band.past_len = call.has_alibi ? past_len : 0;
+    auto clamped = [&](long long diagonal) { return diagonal < -call.queries ? -call.queries : diagonal > options.keys ? options.keys : int(diagonal); };
     band.lowest = clamped(past_len - options.left);
     band.highest = clamped(past_len + options.right);
   }
@@ -74,6 +89,8 @@ extern "C" __global__ void finish_tables(const Call call, const UnseenOptions op
     head.score_scale *= load_or(1, options.q_descale, batch, h) * load_or(1, options.k_descale, batch, h / call.k_group);
     head.value_scale *= load_or(1, options.v_descale, batch, h / call.v_group);
     head.sink = load_or(head.sink, options.sinks, 0, h);
+    head.slope = load_or(head.slope, options.alibi, batch, h);
+    require(fabsf(head.slope) <= LARGEST_FLOAT);
     require(fabsf(head.score_scale) <= LARGEST_FLOAT && fabsf(head.value_scale) <= LARGEST_FLOAT && head.sink <= LARGEST_FLOAT);
     per_head[h] = head;
   }

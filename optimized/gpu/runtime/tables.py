@@ -13,10 +13,12 @@ from attnladder.reference.problem import Problem
 
 # The options that `finish_tables` can read on the device.
 INTEGER_OPTIONS = "kv_len", "past_len", "page_table"
-FLOAT_OPTIONS = "q_descale", "k_descale", "v_descale", "sinks"
+FLOAT_OPTIONS = "q_descale", "k_descale", "v_descale", "sinks", "alibi"
 
 _THREADS, _PIECE_WORDS, _OPEN_SIDE = 256, 1021, 1 << 61
 _PIECE = np.dtype([("to", "u8"), ("count", "i4"), ("words", "u4", _PIECE_WORDS)])
+_MOST_FILLING_BLOCKS = 1024
+_FILL = np.dtype([("to", "u8"), ("bytes", "i8"), ("pattern", "f4")], align=True)
 _UNSEEN_OPTIONS = np.dtype(
     [
         *((name, TENSOR) for name in (*INTEGER_OPTIONS, *FLOAT_OPTIONS)),
@@ -51,9 +53,16 @@ def writing(name: str, table: Array) -> Iterator[Launch]:
         yield Launch(_kernel("write_table"), (1, 1), (_Piece(name, words, start),))
 
 
+def filling(name: str, size: int, value: float) -> Launch:
+    """The launch that fills `size` bytes at the address called `name` with an f32, or with zeros."""
+    record = np.array([(0, size, value)], _FILL)
+    blocks = min(size // (4 * _THREADS) + 1, _MOST_FILLING_BLOCKS)
+    return Launch(_kernel("fill"), (blocks, 1), (Struct(record, {"to": name}),))
+
+
 def finished_bytes(problem: Problem) -> dict[str, int]:
     """The size of each table that `finishing` makes, at the address called "finished NAME"."""
-    sizes = {"bands": 4 * len(Band._fields), "per_head": 12 * problem.heads}
+    sizes = {"bands": 4 * len(Band._fields), "per_head": 16 * problem.heads}
     if problem.page_table is not None:
         sizes["page_table"] = 4 * problem.page_table.shape[1]
     return {name: problem.batch * size for name, size in sizes.items()}

@@ -10,13 +10,13 @@ __device__ inline void find_max_and_sum(Shared& shared, const Share& share, floa
 
   for (int first_key = share.start; first_key < share.stop; first_key += BLOCK_KV) {
     float logits[ROWS][KEYS] = {}, slope;
-    multiply(shared, share, call.q, head, call.k, head / call.k_group, first_key, call.dim, logits);
+    multiply(shared, share, head, false, first_key, logits);
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
       float new_max = row_max[r];
       for (int j = 0; j < KEYS; j++) {
         const int query = share.first + team_row() + r, key = first_key + team_lane() + TEAM * j;
-        logits[r][j] = share.pairs(query, key) ? logit_of(call, share.batch, head, query, key, logits[r][j], call.bias.format, slope) : MINUS_INFINITY;
+        logits[r][j] = share.pairs(query, key) ? logit_of(call, share, head, query, key, logits[r][j], call.bias.format, slope) : MINUS_INFINITY;
         new_max = fmaxf(new_max, logits[r][j]);
       }
       for (int bits = 1; bits < TEAM; bits *= 2) new_max = fmaxf(new_max, shuffle_xor(new_max, bits));
@@ -39,29 +39,29 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_rows(const Call gi
   const Backward& back = shared.back;
 
   const Share share = find_share(call, back, GRAD_Q, BLOCK_Q);
-  const int batch = share.batch, head = share.first_head;
-  auto statistic = [&](const Tensor& tensor, int query) { return load_any_float(tensor.at(0, batch, head, query), tensor.format); };
+  const int batch = share.batch, head = share.first_head, q_start = share.band.q_start;
+  auto statistic = [&](const Tensor& tensor, int query) { return load_any_float(tensor.at(0, batch, head, q_start + query), tensor.format); };
   auto is_large = [&](float lse) { return fabsf(lse) >= back.large_lse && fabsf(lse) <= LARGEST_FLOAT; };
   bool has_large = false;
-  for (int query = share.first; query < min(share.first + BLOCK_Q, call.queries); query++) has_large |= is_large(statistic(back.lse, query));
+  for (int query = share.first; query < min(share.first + BLOCK_Q, share.own_stop); query++) has_large |= is_large(statistic(back.lse, query));
   float row_max[ROWS] = {}, row_sum[ROWS] = {};
   if (has_large) find_max_and_sum(shared, share, row_max, row_sum);
 
 #pragma unroll
   for (int r = 0; r < ROWS; r++) {
     const int query = share.first + team_row() + r;
-    auto element = [&](const Tensor& tensor, int dim) { return load_any_float(tensor.at(batch, head, query, dim), tensor.format); };
+    auto element = [&](const Tensor& tensor, int dim) { return load_any_float(tensor.at(batch, head, q_start + query, dim), tensor.format); };
     float delta = 0;  // grad_out . out - grad_lse
-    for (int dim = team_lane(); query < call.queries && dim < call.v_dim; dim += TEAM) {
+    for (int dim = team_lane(); query < share.own_stop && dim < call.v_dim; dim += TEAM) {
       delta += element(back.grad_out, dim) * element(call.out, dim);
     }
     for (int bits = 1; bits < TEAM; bits *= 2) delta += shuffle_xor(delta, bits);
-    if (team_lane() > 0 || query >= call.queries) continue;
+    if (team_lane() > 0 || query >= share.own_stop) continue;
     if (back.grad_lse.data) delta -= statistic(back.grad_lse, query);
 
     const float lse = statistic(back.lse, query);
     const bool is_whole = is_large(lse) && (lse - row_max[r]) - logf(row_sum[r]) <= back.lse_roundoff * fabsf(lse);
-    back.rows[row_index(call, batch, head, query)] = {is_whole ? row_max[r] : lse, is_whole ? logf(row_sum[r]) * LOG2_E : 0, delta, 0};
+    back.rows[row_index(call, share.band, batch, head, query)] = {is_whole ? row_max[r] : lse, is_whole ? logf(row_sum[r]) * LOG2_E : 0, delta, 0};
   }
 }
 
@@ -119,9 +119,12 @@ extern "C" __global__ void sinks_gradient(const Call call, const Backward back) 
   const int head = blockIdx.x;
   const float sink = head_of(call, head).sink;
   float sum = 0;
-  for (long long i = threadIdx.x; sink != MINUS_INFINITY && i < static_cast<long long>(call.batches) * call.queries; i += THREADS) {
-    const Row row = back.rows[row_index(call, i / call.queries, head, i % call.queries)];
-    sum -= probability(sink, row) * row.delta;
+  for (int batch = 0; sink != MINUS_INFINITY && batch < call.batches; batch++) {
+    const Band band = band_of(call, batch);
+    for (int query = threadIdx.x; query < band.q_len; query += THREADS) {
+      const Row row = back.rows[row_index(call, band, batch, head, query)];
+      sum -= probability(sink, row) * row.delta;
+    }
   }
   sums[threadIdx.x] = sum;
   for (int half = THREADS / 2; half > 0; half /= 2) {

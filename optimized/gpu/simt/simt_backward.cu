@@ -26,9 +26,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) backward(const Call given_
         for (int r = 0; r < ROWS; r++) words.word[r] = __float_as_uint(gives_v ? weights[r][j].prob : weights[r][j].grad_score);
         store(&shared.weights[team_lane() + TEAM * j][team_row()], words);
       }
-      const Side visitors = side_of(call, back, !share.owns_keys, head);
-      stage(shared.visitors, gives_v ? visitors.second : visitors.first, call, nullptr, share.batch, visitors.first_head,
-            first_visitor, share.stop, first_column, columns);
+      const Side visitors = side_of(call, back, share, !share.owns_keys, head);
+      stage(shared.visitors, gives_v ? visitors.second : visitors.first, visitors.first_head,
+            rows_from(share.batch, visitors.start, first_visitor, share.stop), first_column, columns);
       __syncthreads();  // the weights and the visitors are whole
       add_weighted_rows(shared.weights, shared.visitors, min(BLOCK_KV, share.stop - first_visitor), columns, no_correction, acc);
       __syncthreads();  // everyone is done with them
@@ -40,12 +40,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) backward(const Call given_
 #pragma unroll
   for (int r = 0; r < ROWS; r++) {
     const int row = share.first + team_row() + r;
-    if (row >= (share.owns_keys ? back.keys : call.queries)) continue;
+    if (row >= share.stored_stop) continue;
 #pragma unroll
     for (int i = 0; i < QUADS * 4; i++) {
       const int column = 4 * (team_lane() + TEAM * (i / 4)) + i % 4;
       if (column >= columns) continue;
-      char* const address = gradient.at(share.batch, share.first_head / share.heads, row, first_column + column);
+      char* const address = gradient_at(gradient, share, row, first_column + column);
       store_float(address, acc[r][i / 4][i % 4] * factor, gradient.format);
     }
   }

@@ -15,22 +15,40 @@ using WeightsTile = float[BLOCK_KV][BLOCK_Q + 4];  // [key][row]
 __device__ inline int team_row() { return threadIdx.x / TEAM * ROWS; }  // the first of the team's rows in a tile
 __device__ inline int team_lane() { return threadIdx.x % TEAM; }
 
-// Widen 32 rows into a tile, with zeros for what lies outside them. Neighbouring threads take
-// neighbouring elements, so that their loads coalesce.
-__device__ inline void stage(Tile& tile, const Tensor& tensor, const Call& call,
-                             const int* pages, int batch, int head, int first_row, int stop,
-                             int first_column, int columns) {
+// The block scales of K or V. Each covers `block` adjacent channels.
+struct Scales {
+  Tensor tensor;
+  int block, unused;
+};
+
+// Where one row of a tensor is: in which batch or page, and at which index there. -1 means nowhere.
+struct Place {
+  int outer, index;
+};
+
+// Widen 32 rows into a tile, with zeros for those that are nowhere. Neighbouring threads take
+// neighbouring elements, so that their loads coalesce. `scales` are the block scales, if there are any.
+template <class PlaceOf>
+__device__ inline void stage(Tile& tile, const Tensor& tensor, int head, PlaceOf place_of, int first_column, int columns,
+                             const Scales* scales = nullptr) {
   for (int r = threadIdx.x / 32; r < 32; r += THREADS / 32) {
-    int row = first_row + r;
-    const char* source = nullptr;
-    if (row < stop) {
-      source = pages ? tensor.at(pages[row / call.page_size], head, row % call.page_size, first_column)
-                     : tensor.at(batch, head, row, first_column);
-    }
+    const Place place = place_of(r);
     for (int c = threadIdx.x % 32; c < (columns + 3) / 4 * 4; c += 32) {
-      tile[r][c] = source && c < columns ? load_float(source + c * tensor.stride[3], tensor.format) : 0;
+      float value = 0;
+      if (place.index >= 0 && c < columns) {
+        value = widen_cached(load_bits(tensor.at(place.outer, head, place.index, first_column + c), tensor.format), tensor.format);
+        if (scales && scales->tensor.data) {
+          value *= load_any_float(scales->tensor.at(place.outer, head, place.index, (first_column + c) / scales->block), scales->tensor.format);
+        }
+      }
+      tile[r][c] = value;
     }
   }
+}
+
+// For `stage`: a sequence's rows from `first` on, as far as `stop`. Its row 0 is the tensor's row `start`.
+__device__ inline auto rows_from(int batch, int start, int first, int stop) {
+  return [=](int r) { return Place{batch, first + r < stop ? start + first + r : -1}; };
 }
 
 struct Quad {

@@ -25,7 +25,7 @@ from attnladder.adapters.adapted import (
     trainable_arrays,
 )
 from attnladder.api import attention
-from attnladder.reference.core import arguments
+from attnladder.reference.core import arguments, sequences
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.problem import Problem
@@ -114,7 +114,8 @@ def flash_attn_with_kvcache(
     elif table is None and len(k_cache) > batch:
         inputs.update(k=inputs["k"][:batch], v=inputs["v"][:batch])
     capacity = page_size * (1 if table is None else arguments.page_indices(table, batch).shape[1])
-    kv_len = np.array(arguments.key_counts(capacity if kv_len is None else kv_len, batch, capacity))
+    kv_len = capacity if kv_len is None else kv_len
+    kv_len = np.array(sequences.valid_counts("cache_seqlens", kv_len, [capacity] * batch, "keys"))
     options = {
         "scale": softmax_scale,
         "causal": causal,

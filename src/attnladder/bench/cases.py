@@ -8,6 +8,7 @@ import numpy as np
 from attnladder.reference.core.errors import ArgumentError
 from attnladder.reference.core.formats import BF16, E4M3FN, E4M3FNUZ, E5M2, F16, F32, Array, DType
 from attnladder.reference.core.formats import short_name as dtype_name
+from attnladder.reference.core.quantization import quantize
 from attnladder.reference.problem import Problem
 
 
@@ -24,11 +25,15 @@ class Case:
     dtype: DType = F32
     kv_dtype: DType = F32
     layout: Literal["bhsd", "bshd", "sliced"] = "bhsd"
-    extra: Literal["mask", "bias", "softcap", "peaked", "subnormal"] | None = None
+    extra: Literal["mask", "bias", "softcap", "peaked", "subnormal", "alibi"] | None = None
     window: int | None = None  # how many earlier keys a query sees
     kv_len: int | None = None
     page_size: int | None = None
     backward: bool = False  # time the backward pass alone
+    sequences: tuple[tuple[int, int], ...] = ()  # the queries and keys of each, packed end to end
+    chosen: int | None = None  # how many of the keys each query has in its list
+    quantized: str | None = None  # how K and V are stored, with block scales
+    latent_dim: int | None = None  # V is K's first so many channels
     threads: int | None = None  # in place of the run's
     baseline: "Case | None" = None  # time `cpu` on that case, in place of the peers
 
@@ -116,11 +121,26 @@ def _backward() -> list[Case]:
     return [replace(case, name=f"backward/{case.name}", backward=True) for case in cases]
 
 
+def _serving() -> list[Case]:
+    sequences = (*((1, 512 + 48 * index) for index in range(32)), (256, 256), (384, 1024))
+    queries, keys = map(sum, zip(*sequences, strict=True))
+    short_decode = replace(LONG_DECODE, name="decode-2048", keys=2048)
+    return [
+        Case("packed", 16, 4, queries, keys, 128, causal=True, sequences=sequences),
+        PREFILL.against_itself("alibi", extra="alibi"),
+        replace(DECODE, causal=True).against_itself("alibi", extra="alibi"),
+        replace(LONG_DECODE, name="top-2048", keys=65536, chosen=2048, baseline=short_decode),
+        *(LONG_DECODE.against_itself(name, quantized=name) for name in ("int8", "mxfp4", "nvfp4")),
+        Case("mla-decode", 128, 1, 1, 4096, 576, latent_dim=512),
+    ]
+
+
 SUITES = {
     "main": [SQUARE, PREFILL, PREFIX, DECODE, LONG_DECODE, TINY],
     "variants": _variants(),
     "sweep": _sweep(),
     "backward": _backward(),
+    "serving": _serving(),
 }
 
 
@@ -166,9 +186,25 @@ def build(case: Case) -> Inputs:
             q *= 30
         case "subnormal":  # probs times V does
             v *= 1e-37
+        case "alibi":
+            options["alibi"] = 2 ** (-8 * np.arange(1, case.heads + 1) / case.heads)
     q = q.astype(case.dtype, copy=False)
     k, v = (cache.astype(case.kv_dtype, copy=False) for cache in (k, v))
 
+    if case.chosen:
+        orders = rng.random((case.batch, case.kv_heads, case.queries, case.keys)).argsort()
+        options["key_indices"] = orders[..., : case.chosen].astype(np.int32)
+    if case.quantized:
+        per = "token" if case.quantized == "int8" else "tensor"
+        k, options["k_descale"] = quantize(k, case.quantized, per=per)
+        v, options["v_descale"] = quantize(v, case.quantized, per=per)
+    if case.latent_dim:
+        v = k[..., : case.latent_dim]
+    if case.sequences:
+        q, k, v = (array[0].swapaxes(0, 1).copy() for array in (q, k, v))
+        offsets = np.cumsum([(0, 0), *case.sequences], axis=0).T
+        options |= dict(zip(("cu_seqlens_q", "cu_seqlens_k"), offsets, strict=True))
+        options |= {"layout": "thd", "past_len": "end"}
     if case.page_size:
         order = rng.permutation(case.batch * case.keys // case.page_size)
         k, v = (_as_pages(cache, case.page_size)[order] for cache in (k, v))
@@ -191,17 +227,25 @@ def _as_pages(cache: Array, page_size: int) -> Array:
 
 def flops(problem: Problem) -> int:
     """Two for each multiply-add of both products, over the (query, key) pairs in the band."""
-    query = np.arange(problem.queries)
     pairs = 0
-    for kv_len, lowest, highest, *_ in problem.bands:
+    for kv_len, lowest, highest, q_len, *_ in problem.bands:
+        query = np.arange(q_len)
         seen = np.minimum(query + highest + 1, kv_len) - np.maximum(query + lowest, 0)
-        pairs += int(seen.clip(0).sum())
+        pairs += int(seen.clip(0, _most_keys(problem)).sum())
     return 2 * pairs * problem.heads * (problem.dim + problem.v_dim)
 
 
 def bytes_moved(problem: Problem) -> int:
     """The least traffic: Q, the output, and the keys in use, once each."""
-    keys = sum(len(band.keys_for(range(problem.queries))) for band in problem.bands)
-    per_key = sum(x.shape[1] * x.shape[3] * x.itemsize for x in (problem.k, problem.v))
+    seen = (len(band.keys_for(range(band.q_len))) for band in problem.bands)
+    keys = sum(min(count, problem.queries * _most_keys(problem)) for count in seen)
+    is_latent = np.may_share_memory(problem.k, problem.v) and problem.v_dim < problem.dim
+    stored = problem.k, None if is_latent else problem.v, problem.k_scales, problem.v_scales
+    per_key = sum(x.shape[1] * x.shape[3] * x.itemsize for x in stored if x is not None)
     per_row = problem.dim * problem.q.itemsize + problem.v_dim * problem.out_dtype.itemsize
-    return int(keys * per_key + problem.batch * problem.heads * problem.queries * per_row)
+    return int(keys * per_key + sum(band.q_len for band in problem.bands) * problem.heads * per_row)
+
+
+def _most_keys(problem: Problem) -> int:
+    """That one query sees."""
+    return problem.keys if problem.key_indices is None else problem.key_indices.shape[3]

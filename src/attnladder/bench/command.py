@@ -28,7 +28,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="A case such as prefill, a family such as medium/, or a suite: main (the default),"
-            " variants, sweep or backward. May be repeated."
+            " variants, sweep, backward or serving. May be repeated."
         ),
     ] = None,
     threads: Annotated[
@@ -139,6 +139,8 @@ def _run(case: Case, machine: Machine, rounds: int) -> Measurement:
         return measure.backward_against_pytorch(case, machine, rounds)
     is_main = case in cases.SUITES["main"]
     rivals = peers.EVERY_PEER if is_main else peers.PYTORCH
+    if case.sequences or case.latent_dim:
+        rivals = peers.PACKED if case.sequences else peers.LATENT
     return measure.against_peers(case, rivals, machine, rounds, ceilings=is_main)
 
 

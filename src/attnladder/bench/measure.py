@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -15,6 +16,7 @@ from attnladder.bench.peers import Contender, Peer, joined, pytorch_backward
 from attnladder.optimized.cpu.backward.simd import cpu_backward
 from attnladder.optimized.cpu.isa import INSTRUCTION_SETS
 from attnladder.optimized.cpu.simd import cpu
+from attnladder.reference.core import arguments
 from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import Array
 from attnladder.reference.core.precision import working_precision
@@ -109,8 +111,8 @@ def _ours(inputs: Inputs, threads: int, isa: str, block_kv: int | None = None) -
     if isa != INSTRUCTION_SETS[0] or block_kv:
         problem = Inputs(inputs.arrays, options).problem
         return Contender(lambda: cpu(problem(), isa=isa, block_kv=block_kv).out)
-    axes = (0, 2, 1, 3) if options.get("layout") == "bshd" else (0, 1, 2, 3)
-    return Contender(lambda: attention(q, k, v, **options), lambda out: out.transpose(axes))
+    as_bhsd = partial(arguments.operand, "out", layout=options.get("layout", "bhsd"))
+    return Contender(lambda: attention(q, k, v, **options), as_bhsd)
 
 
 def _our_backward(inputs: Inputs, threads: int, isa: str) -> Contender:

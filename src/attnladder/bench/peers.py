@@ -106,6 +106,44 @@ def pytorch_folded(problem: Problem, threads: int) -> Contender | None:
     )
 
 
+def pytorch_looped(problem: Problem, threads: int) -> Contender:
+    """A call for each sequence of a packed batch, with the decodes folded."""
+    parts = []
+    for band in problem.bands:
+        rows, keys = band.q_rows(range(band.q_len)), band.kv_rows(range(band.kv_len))
+        arrays = problem.q[:, :, rows], problem.k[:, :, keys], problem.v[:, :, keys]
+        own = Problem(*arrays, causal=problem.causal, past_len="end")
+        parts.append(pytorch_folded(own, threads) or pytorch(own, threads))
+
+    def to_array(outs: list[Any]) -> Array:
+        return np.concatenate(
+            [each.to_array(out) for each, out in zip(parts, outs, strict=True)], 2
+        )
+
+    return Contender(lambda: [each.run() for each in parts], to_array)
+
+
+def pytorch_padded(problem: Problem, threads: int) -> Contender:
+    """One call, with every sequence of a packed batch padded to the longest."""
+    bands, rows, keys = problem.bands, range(problem.queries), range(problem.keys)
+
+    def padded(array: Array, length: int, spans: Iterable[slice]) -> Array:
+        whole = np.zeros((len(bands), array.shape[1], length, array.shape[3]), array.dtype)
+        for own, span in zip(whole, spans, strict=True):
+            own[:, : span.stop - span.start] = array[0, :, span]
+        return whole
+
+    def to_array(out: Any) -> Array:
+        parts = [own[:, : band.q_len] for own, band in zip(np.asarray(out), bands, strict=True)]
+        return np.concatenate(parts, 1)[None]
+
+    q = padded(problem.q, len(rows), (band.q_rows(range(band.q_len)) for band in bands))
+    spans = [band.kv_rows(range(band.kv_len)) for band in bands]
+    k, v = (padded(cache, len(keys), spans) for cache in (problem.k, problem.v))
+    mask = np.stack([band.visible(rows, keys) for band in bands])[:, None]
+    return Contender(pytorch(Problem(q, k, v, mask=mask), threads).run, to_array)
+
+
 def onnx_runtime(problem: Problem, threads: int) -> Contender:
     """GroupQueryAttention, which is causal; for a case that is not, MultiHeadAttention."""
     import onnxruntime
@@ -188,4 +226,7 @@ def unfused_numpy(problem: Problem, threads: int) -> Contender:
 
 Peer = Callable[[Problem, int], Contender | None]
 PYTORCH: dict[str, Peer] = {"PyTorch": pytorch, "PyTorch folded": pytorch_folded}
+PACKED: dict[str, Peer] = {"PyTorch looped": pytorch_looped, "PyTorch padded": pytorch_padded}
+# Unfolded, SDPA would copy the one head of a latent cache for every query head.
+LATENT: dict[str, Peer] = {"PyTorch folded": pytorch_folded}
 EVERY_PEER: dict[str, Peer] = PYTORCH | {"ONNX Runtime": onnx_runtime, "NumPy": unfused_numpy}

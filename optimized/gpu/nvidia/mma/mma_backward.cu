@@ -24,8 +24,8 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "the launch must ask for this much
 template <int ROWS>
 __device__ inline void stage_side(char (&tiles)[2][tile_bytes(ROWS, OPERAND_FORMAT)], const Call& call, const Side& side,
                                   int batch, int first_row, int stop) {
-  const Matrix first = {side.first, batch, side.first_head, stop, call.dim, nullptr, 0, 1};
-  const Matrix second = {side.second, batch, side.second_head, stop, call.v_dim, nullptr, 0, 1};
+  const Matrix first = {side.first, batch, side.first_head, stop, call.dim, nullptr, 0, 1, side.start};
+  const Matrix second = {side.second, batch, side.second_head, stop, call.v_dim, nullptr, 0, 1, side.start};
   stage_spans<ROWS, ROWS, OPERAND_FORMAT, THREADS>(tiles[0], first, first_row);
   stage_spans<ROWS, ROWS, OPERAND_FORMAT, THREADS>(tiles[1], second, first_row);
 }
@@ -60,7 +60,7 @@ __device__ inline void add_weighted_rows(const Words<4> (&weights)[PV_STEPS], co
 // One of the lane's two rows of a gradient. It holds 2 dims of every 8.
 __device__ inline void store_row(const Tensor& gradient, const Share& share, int row, int columns, int half, float factor,
                                  const float (&acc)[LANE_OUTPUTS]) {
-  char* const out_row = gradient.at(share.batch, share.first_head / share.heads, row, 0);
+  char* const out_row = gradient_at(gradient, share, row, 0);
 #pragma unroll
   for (int i = 2 * half; i < LANE_OUTPUTS; i += 4) {
     const int dim = column_of(i) + threadIdx.x % 4 * 2;
@@ -82,11 +82,11 @@ backward(const __grid_constant__ Call call, const __grid_constant__ Backward bac
   float by_ds[LANE_OUTPUTS] = {}, by_p[LANE_OUTPUTS] = {};  // dQ or dK, and dV
 
   for (int head = share.first_head; head < share.first_head + share.heads; head++) {
-    const Row* const rows = back.rows + row_index(call, share.batch, head, 0);
+    const Row* const rows = back.rows + row_index(call, share.band, share.batch, head, 0);
     auto fetch = [&](unsigned tile) {
       const int first = share.start + tile * BLOCK_KV;
       if (first < share.stop) {
-        stage_side<BLOCK_KV>(shared.visitors[tile % STAGES], call, side_of(call, back, !OWNS_KEYS, head), share.batch, first, share.stop);
+        stage_side<BLOCK_KV>(shared.visitors[tile % STAGES], call, side_of(call, back, share, !OWNS_KEYS, head), share.batch, first, share.stop);
         if (OWNS_KEYS && threadIdx.x < BLOCK_KV) {
           copy_async(&shared.rows[tile % STAGES][threadIdx.x], rows + min(first + int(threadIdx.x), share.stop - 1));
         }
@@ -95,12 +95,12 @@ backward(const __grid_constant__ Call call, const __grid_constant__ Backward bac
     };
     wait_copies<0>();
     __syncthreads();  // every warp is done with the last head
-    stage_side<BLOCK_Q>(shared.own, call, side_of(call, back, OWNS_KEYS, head), share.batch, share.first, share.own_stop);
+    stage_side<BLOCK_Q>(shared.own, call, side_of(call, back, share, OWNS_KEYS, head), share.batch, share.first, share.own_stop);
 #pragma unroll 1
     for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile);
     Row own_rows[2];
 #pragma unroll
-    for (int half = 0; !OWNS_KEYS && half < 2; half++) own_rows[half] = rows[min(own_row(half), call.queries - 1)];
+    for (int half = 0; !OWNS_KEYS && half < 2; half++) own_rows[half] = own_row(half) < share.own_stop ? rows[own_row(half)] : Row{};
 
     unsigned tile = 0;
     for (int first = share.start; first < share.stop; first += BLOCK_KV, tile++) {
@@ -121,7 +121,7 @@ backward(const __grid_constant__ Call call, const __grid_constant__ Backward bac
         if (!HAS_EXTRAS) {
           weights = plain_weights(call, probs[i], grads[i], row);
         } else if (share.pairs(own, visitor)) {
-          weights = weights_of(call, share.batch, head, OWNS_KEYS ? visitor : own, OWNS_KEYS ? own : visitor, probs[i], grads[i], row, BIAS_FORMAT);
+          weights = weights_of(call, share, head, OWNS_KEYS ? visitor : own, OWNS_KEYS ? own : visitor, probs[i], grads[i], row, BIAS_FORMAT);
         }
         probs[i] = weights.prob, grads[i] = weights.grad_score;
       }
@@ -144,7 +144,7 @@ backward(const __grid_constant__ Call call, const __grid_constant__ Backward bac
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const int row = own_row(half);
-    if (row >= (OWNS_KEYS ? back.keys : call.queries)) continue;
+    if (row >= share.stored_stop) continue;
     if (WEIGHS_BY_DS) store_row(OWNS_KEYS ? back.grad_k : back.grad_q, share, row, call.dim, half, call.head.score_scale, by_ds);
     if (WEIGHS_BY_P) store_row(back.grad_v, share, row, call.v_dim, half, 1, by_p);
   }

@@ -47,7 +47,8 @@ def tiles_for(problem: Problem, gpu: Gpu) -> list[Tiles]:
         return [WIDE_DECODE if build.dim > 128 else DECODE]
     if build.dim > 128:
         return [WIDE]
-    is_plain = build.k == build.v == build.operand != E4M3FN and not build.has_pages
+    is_plain = build.k == build.v == build.operand != E4M3FN
+    is_plain &= not (build.has_pages or build.is_ragged)
     if build.has_extras or not (build.dim == 64 or is_plain):
         return [SHORT]
     has_room = TALL.min_blocks * (_kernel(build, TALL).shared_bytes + 1024) <= gpu.shared_bytes

@@ -22,7 +22,8 @@ __device__ inline void fill(AnyRing& ring, unsigned n, const TensorMap& map, boo
     barrier_expect(ring.filling(n), BYTES);
 #pragma unroll
     for (int slab = 0; slab < BYTES / (128 * ROWS); slab++) {
-      copy_box(tile + slab * 128 * ROWS, &map, slab * SLAB_COLUMNS, first_row, matrix.head, matrix.batch, ring.filling(n));
+      const int batch = IS_RAGGED && !matrix.tensor.stride[0] ? 0 : matrix.batch;  // packed sequences share one
+      copy_box(tile + slab * 128 * ROWS, &map, slab * SLAB_COLUMNS, matrix.start + first_row, matrix.head, batch, ring.filling(n));
     }
   }
   ring.publish(n);
@@ -59,10 +60,10 @@ __device__ inline void produce(const Call& call, const Maps& maps, Shared& share
   for_each_work(call, [&](const Work& work) {
     // TMA cannot stop in the middle of a tensor. K may hold anything past the last key that is used,
     // since those scores are masked. V may not: a weight of 0 times a NaN is NaN.
-    const int used_keys = min(work.band.kv_len, call.queries + work.band.highest);
+    const int used_keys = min(work.band.kv_len, work.band.q_len + work.band.highest);
     for (int first_key = work.start; first_key < work.stop; first_key += BLOCK_KV, tiles++) {
       fill<BLOCK_KV>(shared.k, tiles, maps.k, maps.has_k, keys_of(call, work), first_key);
-      const bool maps_v = maps.has_v && min(first_key + BLOCK_KV, call.page_size) <= used_keys;
+      const bool maps_v = maps.has_v && min(first_key + BLOCK_KV, call.page_size - work.band.kv_start) <= used_keys;
 #if HAS_STORED_V
       fill<BLOCK_KV>(shared.stored_v, tiles, maps.v, maps_v, values_of(call, work), first_key);
       if (tiles) transpose_tile(shared, tiles - 1);  // one behind, so that it has had time to arrive
