@@ -11,11 +11,30 @@ from attnladder.tutorials.running import NOTEBOOKS
 
 FIRST_PAGE = "start_here.ipynb"  # JupyterLab would open a Markdown file as raw text
 
+# The first code cell of every notebook. It never asks an index for the bare name, which anyone
+# could have taken there.
+FIRST_CELL = """\
+# This installs attnladder where it is missing, as on Colab. Elsewhere it does nothing.
+import importlib.util
+from pathlib import Path
+
+SOURCE = ""  # the address of its sdist, wheel or repository; or upload the file to this folder
+if importlib.util.find_spec("attnladder") is None:
+    source = SOURCE or next((x.resolve().as_uri() for x in Path().glob("attnladder-*.*.*.*")), "")
+    assert source, "Set SOURCE, or upload the attnladder-*.tar.gz that came with the course."
+    %pip install --quiet "attnladder[{extras}] @ {{source}}"
+    importlib.invalidate_caches()"""
+
 
 class Outcome(NamedTuple):
     written: list[str]
     unchanged: list[str]  # there already, and the same as ours
     kept: list[str]  # there already, and different
+
+
+def first_cell(extras: str = "notebooks") -> str:
+    """`extras` are those of the package that the notebook needs, such as "notebooks,triton"."""
+    return FIRST_CELL.format(extras=extras)
 
 
 def course_files() -> dict[str, bytes]:

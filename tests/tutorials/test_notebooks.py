@@ -76,6 +76,21 @@ def sources(notebook, kind):
     return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == kind]
 
 
+def add_answers(notebook):
+    """After each exercise, run it again with the answer that follows it. Returns their numbers."""
+    content = json.loads(notebook.read_bytes())
+    cells, numbers = [], []
+    for cell, following in zip(content["cells"], [*content["cells"][1:], None], strict=True):
+        cells.append(cell)
+        check = re.search(r"^with exercise\((\d+)\):.*", "".join(cell["source"]), re.M | re.S)
+        if check:
+            answer = re.search(r"```python\n(.*?)```", "".join(following["source"]), re.DOTALL)
+            cells.append(cell | {"id": f"answer-{check[1]}", "source": answer[1] + check[0]})
+            numbers.append(check[1])
+    notebook.write_text(json.dumps(content | {"cells": cells}))
+    return numbers
+
+
 def test_there_are_nine_in_order():
     assert [int(path.name[:2]) for path in NOTEBOOKS] == list(CLAIMS)
 
@@ -108,17 +123,21 @@ def test_every_link_leads_to_a_file_that_students_get():
 @pytest.mark.slow
 @every_notebook
 def test_it_runs(notebook, tmp_path, monkeypatch):
-    for name in "jupyterlab", "matplotlib", "Cython":
+    for name in "jupyterlab", "ipywidgets", "matplotlib", "Cython":
         peer(name)
     for empty in "IPYTHONDIR", "HF_HUB_CACHE":  # none of the user's settings, and no model
         monkeypatch.setenv(empty, str(tmp_path / empty))
     hand_out(tmp_path)
-    executed = execute(tmp_path / "notebooks" / notebook.name)
+    copy = tmp_path / "notebooks" / notebook.name
+    exercises = add_answers(copy)
+    executed = execute(copy)
 
     outputs = [output for cell in executed.cells for output in cell.get("outputs", [])]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert any("image/png" in output.get("data", {}) for output in outputs)
     printed = "".join(each.get("text") or each.data["text/plain"] + "\n" for each in outputs)
+    verdicts = re.findall(r"^Exercise (\d+): (.*)", printed, re.MULTILINE)
+    assert verdicts == [(n, said) for n in exercises for said in ("not tried yet.", "right.")]
     for claim in CLAIMS[int(notebook.name[:2])]:
         found = re.search(claim, printed)
         assert found, f"{claim!r} is not in:\n{printed}"
