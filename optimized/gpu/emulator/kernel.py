@@ -5,7 +5,7 @@ import math
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,9 @@ class Counts:
     matrix_instructions: Mapping[str, int]  # by name, one for each wave or warpgroup
     global_sectors_read: int | None = None  # of 32 bytes, summed over the waves' requests
     global_sectors_written: int | None = None
+    instructions: int | None = None  # of PTX, summed over the threads
+    # For each count of bytes above 0, the mean thread's over that of its block's busiest.
+    thread_shares: Mapping[str, float] = field(default_factory=dict)
 
 
 class RawKernel:
@@ -56,7 +59,7 @@ class RawKernel:
     Args:
         code: Its source.
         name: The `__global__` function in it, as written: `softmax` or `attention<half, 64>`.
-        options: Compiler options. Without `arch`, only `-D` and `-I` are used.
+        options: Compiler options. Without `arch`, only `-D`, `-I` and `-O0` are used.
         wave_size: The lanes in a warp or wave: 32 or 64.
         trace: Check and count every load and store. Without it, a bad access can end the process.
             In PTX, all that it turns off is the search for races and unwritten memory.
@@ -85,7 +88,7 @@ class RawKernel:
             trace = False
         self.code, self.name, self.wave_size, self.traced = code, name, wave_size, trace
         self.arch = arch
-        self._options = [each for each in options if arch or each.startswith(("-D", "-I"))]
+        self._options = [each for each in options if arch or each.startswith(("-D", "-I", "-O0"))]
 
     @classmethod
     def from_ptx(cls, ptx: str | bytes, name: str, *, trace: bool = True) -> "RawKernel":
@@ -210,8 +213,15 @@ class RawKernel:
             counts |= dict.fromkeys(
                 (*runtime.MEMORY_COUNTS, *runtime.SECTOR_COUNTS, "bank_conflicts")
             )
+        if not self.arch:
+            counts["instructions"] = None
+        shares = {
+            name: counts[name] / (math.prod(block) * busiest)
+            for name, busiest in zip(runtime.MEMORY_COUNTS, launch.busiest_bytes, strict=True)
+            if counts[name]
+        }
         used = {each.name.decode(): each.count for each in instructions if each.count}
-        return Counts(**counts, matrix_instructions=used)
+        return Counts(**counts, matrix_instructions=used, thread_shares=shares)
 
     def _run(self, launch: runtime.Launch, grid: Sequence[int]) -> bool:
         """False if the launch has been undone, and must start again. memory.cpp says why."""

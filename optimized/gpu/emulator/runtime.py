@@ -22,7 +22,7 @@ MEMORY_COUNTS = (
     "shared_bytes_written",
 )
 SECTOR_COUNTS = "global_sectors_read", "global_sectors_written"
-COUNTS = (*MEMORY_COUNTS, "barriers", "shuffles", "bank_conflicts", *SECTOR_COUNTS)
+COUNTS = (*MEMORY_COUNTS, "barriers", "shuffles", "bank_conflicts", *SECTOR_COUNTS, "instructions")
 # The FP8 products that NVIDIA sums at once, by an instruction's lanes: Ada's mma, Hopper's wgmma.
 _NARROW_TERMS = {32: 16, 128: 32}
 _LEAST_EXPONENTS = {E4M3FN: -6, E5M2: -14}  # of a normal number
@@ -89,6 +89,7 @@ class Launch(ctypes.Structure):
         ("ldmatrix", c_void_p),
         *fields(c_int, "region_count is_paused"),
         ("counts", c_uint64 * len(COUNTS)),
+        ("busiest_bytes", c_uint64 * len(MEMORY_COUNTS)),
         ("message", c_char * 1024),
         ("files", c_char_p * 4),
         ("lines", c_int * 4),

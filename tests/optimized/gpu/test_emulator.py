@@ -215,3 +215,24 @@ def test_without_tracing_it_still_runs_and_says_so(monkeypatch):
     x, total = np.ones(64, np.float32), np.zeros(1, np.float32)
     counts = kernel((1,), (64,), (x, total, np.float32(1)), shared_mem=8)
     assert (total[0], counts.shuffles, counts.shared_bytes_read) == (64, 10, None)
+
+
+def test_the_share_of_the_threads_that_work():
+    code = """__global__ void f(float* x, float* y) {
+      __shared__ float a[64];
+      if (threadIdx.x == 7 * blockIdx.x) for (int i = 0; i < 64; i++) a[i] = x[i];
+      __syncthreads();
+      if (threadIdx.x < 16) y[16 * blockIdx.x + threadIdx.x] = a[threadIdx.x];
+    }"""
+    counts = RawKernel(code, "f")((2,), (64,), tuple(np.ones((2, 64), np.float32)))
+    assert counts.thread_shares == {
+        **dict.fromkeys(["global_bytes_read", "shared_bytes_written"], 1 / 64),
+        **dict.fromkeys(["shared_bytes_read", "global_bytes_written"], 1 / 4),
+    }
+    assert counts.instructions is None
+
+
+def test_without_optimising_a_race_is_not_merged_away():
+    code = "__global__ void f(float* x) { x[0] = 1; x[0] += 2; }"
+    with pytest.raises(KernelFault, match="missing barrier"):
+        RawKernel(code, "f", ["-O0"])((1,), (32,), (np.zeros(1, np.float32),))

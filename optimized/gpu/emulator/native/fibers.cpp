@@ -157,10 +157,12 @@ extern "C" __attribute__((visibility("default"))) Outcome emu_run(Launch* given,
       forget_requests(), forget_originals();
     }
     reset_order(), reset_races(), reset_registers(), reset_copies(), reset_barriers(), reset_warpgroups();
+    reset_bytes();
     start_block();
   }
   launch->is_paused = !run_block();
   if (launch->is_paused) return Outcome::PAUSED;
   check_boxes_landed();
+  add_up_bytes();
   return Outcome::BLOCK_DONE;
 }

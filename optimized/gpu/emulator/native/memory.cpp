@@ -9,6 +9,7 @@
 namespace {
 
 std::vector<std::pair<const Region*, std::vector<char>>> originals;  // of the arrays that have been written
+uint64_t moved[MAX_THREADS][4];  // the bytes of each thread of this block, in the order of `Counts`
 
 // Most of global memory is only read, and cannot race. So an array is watched only from its first
 // write. If it has been read by then, all writes are undone and the launch starts again.
@@ -84,11 +85,23 @@ Place locate_shared(const void* pointer, size_t bytes, EmuAccess access, const v
 }
 
 void count_bytes(const Region& region, size_t bytes, EmuAccess access) {
+  if (region.is_shared || region.is_counted) moved[running][2 * region.is_shared + (access != EmuAccess::READ)] += bytes;
+}
+
+void reset_bytes() { memset(moved, 0, thread_count * sizeof *moved); }
+
+// At the end of a block.
+void add_up_bytes() {
   Counts& counts = launch->counts;
-  if (region.is_shared) {
-    (access == EmuAccess::READ ? counts.shared_bytes_read : counts.shared_bytes_written) += bytes;
-  } else if (region.is_counted) {
-    (access == EmuAccess::READ ? counts.global_bytes_read : counts.global_bytes_written) += bytes;
+  uint64_t* const totals[] = {&counts.global_bytes_read, &counts.global_bytes_written, &counts.shared_bytes_read,
+                              &counts.shared_bytes_written};
+  for (int kind = 0; kind < 4; kind++) {
+    uint64_t most = 0;
+    for (int thread = 0; thread < thread_count; thread++) {
+      *totals[kind] += moved[thread][kind];
+      most = std::max(most, moved[thread][kind]);
+    }
+    counts.busiest_bytes[kind] += most;
   }
 }
 

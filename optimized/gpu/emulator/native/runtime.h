@@ -35,7 +35,8 @@ struct Instruction {  // a matrix instruction, from reference/lanes
 struct Counts {
   uint64_t global_bytes_read, global_bytes_written, shared_bytes_read, shared_bytes_written;
   uint64_t barriers, shuffles, bank_conflicts;
-  uint64_t global_sectors_read, global_sectors_written;
+  uint64_t global_sectors_read, global_sectors_written, instructions;
+  uint64_t busiest_bytes[4];  // for each of the first four, the most by one thread, summed over the blocks
 };
 
 enum class Outcome { BLOCK_DONE, PAUSED, FAULT, START_AGAIN };
@@ -136,6 +137,8 @@ struct Place {
 Place locate(const void* pointer, size_t bytes, size_t alignment, EmuAccess, const void* code);
 Place locate_shared(const void* pointer, size_t bytes, EmuAccess, const void* code);
 void count_bytes(const Region&, size_t bytes, EmuAccess);
+void reset_bytes();
+void add_up_bytes();
 void watch(Place, size_t bytes, EmuAccess, const void* code);
 void observe(Place, size_t bytes, EmuAccess, const void* code);
 void forget_originals();

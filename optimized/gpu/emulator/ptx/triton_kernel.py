@@ -64,7 +64,9 @@ class TritonKernel:
             except TritonError as error:
                 raise CompileError(_with_its_causes(error)) from None
         if not launches:  # the grid is empty
-            return Counts(**dict.fromkeys(runtime.COUNTS, 0), matrix_instructions={})
+            return Counts(
+                **dict.fromkeys(runtime.COUNTS, 0), matrix_instructions={}, thread_shares={}
+            )
         self.last_launch = launches[-1]
         return self.last_launch.counts
 

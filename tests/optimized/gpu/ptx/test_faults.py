@@ -183,3 +183,17 @@ def test_mutated_ptx_runs_or_is_refused_and_nothing_else():
             assert "argument" in str(error)  # noqa: PT017
         assert time.process_time() - start < 5, "".join(mutant)
     assert all(outcomes.values())
+
+
+def test_instructions_are_counted_for_each_thread():
+    ptx = """.version 8.0\n.target sm_80\n.address_size 64
+    .visible .entry f() {
+      .reg .b32 %r; .reg .pred %p;
+      mov.u32 %r, 0;
+    again:
+      add.u32 %r, %r, 1;
+      setp.lt.u32 %p, %r, 10;
+      @%p bra again;
+      exit;
+    }"""
+    assert RawKernel.from_ptx(ptx, "f")((2,), (5,), ()).instructions == 2 * 5 * (1 + 3 * 10 + 1)

@@ -108,10 +108,12 @@ void ptx_entry(void** argument) {
   }
   if (running == 0) reset_tallies();
 
-  while (const Op* op = t.next) {
+  uint64_t instructions = 0;
+  for (; const Op* op = t.next; instructions++) {
     t.next = op + 1;
     if ((r[op->guard] & 1) != op->skips_if) op->run(t, *op);
   }
+  launch->counts.instructions += instructions;
 }
 
 // The last row has no name.
