@@ -15,7 +15,9 @@ from attnladder.reference.oracle.trial import Fault, Kernel, Trial, drifts, judg
 WITNESSES = 24  # how many failed trials, and how many passed ones, rival hypotheses are tried on
 SHORT_ROW = 512
 CONCLUSIVE = 16  # this many wrong values, all reproduced, are no coincidence
-_ANY_SCALE = MISTAKES["scale_inexact"]
+# Their factors are measured from the kernel's output.
+_ANY_SCALE, _ANY_FACTOR = MISTAKES["scale_inexact"], MISTAKES["output_scaled"]
+_FITTED = _ANY_SCALE.name, _ANY_FACTOR.name
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ def _same_result(trial: Trial, predicted: Trial, name: str) -> bool:
             own_rounding = 1e-5 * size
         else:
             own_rounding = roundoff * (4 * size + size.max(-1, keepdims=True))
+        if name == "out" and 4 * size.max() < np.abs(exact).max():
+            # The right answer's bound would let any small result pass for this one, or for zeros.
+            bound = bound * np.where(np.isfinite(model), 4 * size.max() / np.abs(exact).max(), 1)
         residual = np.abs(actual - model)
         residual[~np.isfinite(actual) & ~np.isfinite(model)] = 0
         close = residual <= 2 * bound + own_rounding
@@ -130,12 +135,25 @@ def _candidates(case: Case, failed: Sequence[Trial]) -> Iterator[Hypothesis]:
     for mistake in library.values():
         in_format = case.k.dtype in mistake.dtypes or case.q.dtype in mistake.dtypes
         in_use = here.issuperset(mistake.features[:1]) and anywhere.issuperset(mistake.features)
-        is_modelled = mistake._evidence != "behaviour" and mistake.name != _ANY_SCALE.name
+        is_modelled = mistake._evidence != "behaviour" and mistake.name not in _FITTED
         if is_modelled and in_format and in_use:
             yield from (Hypothesis(mistake, settings, only_in) for settings in mistake._variants)
     for trial in failed:
         if trial.case.statistical and (factor := _scale_factor(trial)):
             yield Hypothesis(_ANY_SCALE, {"factor": factor})
+    if case.grad_out is None and (factor := _output_factor(failed)):
+        yield Hypothesis(_ANY_FACTOR, {"factor": factor})
+
+
+def _output_factor(failed: Sequence[Trial]) -> float | None:
+    """The median, over the trials, of the factor that best takes the right output to theirs."""
+    factors = []
+    for trial in failed:
+        if trial.fault == Fault.OUT:
+            actual, exact = trial.results["out"], trial.case.expected.out
+            factors.append(np.sum(actual * exact) / np.sum(exact * exact))
+    finite = [factor for factor in factors if np.isfinite(factor)]
+    return float(np.median(finite)) if finite else None
 
 
 def _scale_factor(trial: Trial) -> float | None:
@@ -194,7 +212,7 @@ def best_hypothesis(
             continue  # errors of a similar size on a few probes prove little
         # Of two that fit alike, the more particular wins.
         tie_break = len(common.intersection(rival.mistake.features)) / 10
-        tie_break += by_output - 0.5 * (rival.mistake is _ANY_SCALE)
+        tie_break += by_output - 0.5 * (rival.mistake.name in _FITTED)
         if not by_output:  # a narrow accumulator allows the others' errors, but makes its own
             tie_break -= _size_mismatch(rival, sample(explained, 6)) / 10
         score = len(explained) - against + tie_break

@@ -53,6 +53,36 @@ class FirstBatchCache(Flash):
         return super().cache(name)[: 1 if name.upper() in self.operands else None]
 
 
+@mistake(
+    "every head of every batch reads the very first head's {operands}: its offset is missing",
+    operands=("K and V", "K", "V", "Q"),
+)
+class HeadOffsetMissing(Flash):
+    operands: str
+
+    def load(self, name: str) -> Array:
+        stored = super().load(name)
+        if name.upper() not in self.operands:
+            return stored
+        is_pool = name != "q" and self.problem.page_table is not None
+        return np.broadcast_to(stored[: None if is_pool else 1, :1], stored.shape)
+
+
+@mistake(
+    "every tile of {tile} keys reads the first tile's {operands}: its offset is missing",
+    tile=TILES,
+    operands=("K and V", "K", "V"),
+)
+class TileOffsetMissing(Flash):
+    operands: str
+
+    def cache(self, name: str) -> Array:
+        keys = np.arange(self.problem.keys)
+        return super().cache(name)[
+            :, :, keys % self.tile if name.upper() in self.operands else keys
+        ]
+
+
 @mistake("the page table is ignored: pages are read in the pool's order", "paged", per_batch=(1, 0))
 class PageTableIgnored(Flash):
     per_batch: int

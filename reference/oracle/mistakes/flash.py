@@ -100,6 +100,9 @@ class Flash:
     def rows(self) -> Array:
         return np.arange(self.problem.queries)[:, None]
 
+    def columns(self) -> Array:
+        return np.arange(self.problem.keys)
+
     def last_causal_key(self) -> Array:
         return np.asarray(self.rows() + self.past_len())
 
@@ -111,8 +114,8 @@ class Flash:
         return np.asarray(self.problem.mask)
 
     def band(self) -> Array:
-        problem, keys = self.problem, np.arange(self.problem.keys)
-        visible: Array = keys < self.kv_len()
+        problem, keys = self.problem, self.columns()
+        visible: Array = np.arange(problem.keys) < self.kv_len()
         if problem.causal:
             visible = visible & (keys <= self.last_causal_key())
         if problem.window:

@@ -67,6 +67,12 @@ class RowsCountedPerTile(Flash):
         return super().rows() % self.tile
 
 
+@mistake("the mask counts keys from the start of their tile of {tile}", "causal", tile=TILES)
+class KeysCountedPerTile(Flash):
+    def columns(self) -> Array:
+        return super().columns() % self.tile
+
+
 @mistake("every batch uses the first batch's past_len", "causal", "batch_past_len")
 class PastLenOfFirstBatch(Flash):
     def past_len(self) -> Array:

@@ -172,6 +172,23 @@ class NotNormalised(Flash):
         return acc
 
 
+@mistake("the output is {factor:.3g} times what it should be", factor=(1 / 128,))
+class OutputScaled(Flash):
+    factor: float  # a diagnosis measures it
+
+    def normalise(self, acc: Array, row_sum: Array) -> Array:
+        return super().normalise(acc, row_sum) * self.factor
+
+
+@mistake("only the last tile of {tile} keys counts: the sums start again at each", tile=TILES)
+class OnlyLastTile(Flash):
+    def raise_max(self, row_max: Array, logits: Array) -> Array:
+        return np.asarray(logits.max(3, keepdims=True))
+
+    def corrections(self, correction: Array) -> tuple[Array | float, Array | float]:
+        return 0, 0
+
+
 @mistake(
     "splits of {keys} keys are averaged, not weighted by their lse", keys=(256, 512, 128, 64, 1024)
 )

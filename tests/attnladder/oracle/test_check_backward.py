@@ -139,7 +139,7 @@ def test_autograd_finds_a_detached_operand_in_a_child_process():
 
 
 OWN = [name for name in BACKWARD_MISTAKES if name not in MISTAKES]
-REPEATED = [name for name in BACKWARD_MISTAKES if name in MISTAKES]
+REPEATED = [name for name in BACKWARD_MISTAKES if name in MISTAKES and F16 in MISTAKES[name].dtypes]
 
 
 @pytest.mark.slow

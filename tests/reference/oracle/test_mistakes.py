@@ -99,3 +99,13 @@ def passes_every_probe(kernel, features):
     heavy = (recipe.case(contract, 0) for recipe in recipes(contract, 0)[len(light) :])
     cases = (case for case in chain(light, heavy) if not case.convention)
     return not any(Subject(kernel).try_on(case).fault for case in cases)
+
+
+@pytest.mark.slow
+def test_a_small_output_is_not_taken_for_zeros_or_for_a_scaled_one():
+    class Small(Flash):
+        def normalise(self, acc, row_sum):
+            return abs(super().normalise(acc, row_sum)) / 100
+
+    (finding,) = diagnose(Small(), E4M3FN, ()).failures
+    assert finding.mistake is None
