@@ -234,7 +234,7 @@ VIRTUAL_MFMA = {
         {
             "virtual_read": "[0, 1, 2, 3, 4, 5, 6, 7], expected [0, 1, 2, 3, 16, 17, 18, 19]",
             **dict.fromkeys(_MFMA, _ONLY_IF_RIGHT),
-            "attention": "key 4 is visible, but has no weight",
+            "attention": "visible but given no weight: key 4",
         },
     ),
     "p-shuffled": WrongAnswer(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.core.formats import Array
+from attnladder.reference.core.formats import F32, Array, DType
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.oracle.contract import Contract
@@ -16,7 +16,7 @@ from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.probes.patterns import edges, spread
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Subject
-from attnladder.tutorials.grader.student import Reply, Student, Wrong, brief
+from attnladder.tutorials.grader.student import Change, Reply, Student, Wrong, brief
 
 Attend = Callable[..., tuple[Any, Reply]]
 """`(student, q, k, v, **options)` in the oracle's terms. Gives the result and its reply."""
@@ -24,6 +24,7 @@ Attend = Callable[..., tuple[Any, Reply]]
 FINDINGS_SHOWN = 2
 LONG_ROW = 1 << 18  # keys. One query's scores then take 1 MiB, and more than a thread's stack
 MOST_BYTES = 768 << 10
+WATCHED_KEYS = 1 << 15  # where passes are counted: several tiles, of any size that memory allows
 # The oracle's advice on how to declare a kernel, which a student cannot follow, and its guesses
 # from a few of the probes, which a student would take for facts.
 _NOT_FOR_STUDENTS = re.compile(
@@ -141,3 +142,32 @@ def require_little_memory(student: Student, attend: Attend, case: Case, **how: A
         "is already too much.\nKeep to a tile of keys: no scores, mask, index or copy of K for all"
     )
     return require_at_most(peak, MOST_BYTES, "peak bytes allocated", hint)
+
+
+def require_one_pass(student: Student, dtype: DType, seed: int, **options: Any) -> None:
+    """No key is read both in the first half of a call of `attention` and in the second.
+
+    A key is given a huge score for one half, and has been read then if the result changes.
+    Whichever of two passes is the longer, a key near one end of the row or the other shows it.
+    """
+    k, v = np.random.default_rng(seed).random((2, 1, 1, WATCHED_KEYS, 2), F32).astype(dtype)
+    q, huge = np.full((1, 1, 1, 2), 4, dtype), np.full(2, 400, dtype)
+
+    def run(keys: Array, change: Change) -> Reply:
+        return student.call("attention", q, keys, v, change=change, **options)
+
+    plain = run(k, Change(0, huge, after_lines=-1))
+    halfway = plain.counts["lines"] // 2
+    for key in WATCHED_KEYS // 8, WATCHED_KEYS * 7 // 8:
+        huge_at_first = k.copy()
+        huge_at_first[0, 0, key] = huge
+        halves = (
+            run(huge_at_first, Change(key, k[0, 0, key], halfway)),
+            run(k, Change(key, huge, halfway)),
+        )
+        if not any(np.array_equal(half.returned, plain.returned) for half in halves):
+            raise Wrong(
+                f"it makes more than one pass over the keys: key {key:,} of {WATCHED_KEYS:,} is "
+                "read in both halves of the call\nThe online softmax needs no pass to find the "
+                "max first. Read each tile once, and rescale the sums when it raises the max"
+            )

@@ -27,6 +27,7 @@ class Assignment:
     parts: tuple[Part, ...]
     why_unavailable: Callable[[], str | None] = lambda: None
     driver: Path | None = None  # source that is compiled after the student's
+    is_triton: bool = False
 
     @property
     def name(self) -> str:
@@ -38,7 +39,7 @@ class Assignment:
             if self.driver:
                 source += f'\n#line 1 "{self.driver.name}"\n{self.driver.read_text("utf-8")}'
             copy.write_text(source, "utf-8")
-            student = Student(copy, allowance)
+            student = Student(copy, allowance, is_triton=self.is_triton)
             try:
                 parts = [self._grade_part(part, student, seed) for part in self.parts]
             finally:
@@ -64,7 +65,8 @@ class Assignment:
                 feedback += f"\nthe last that it printed:\n{_printable(printed)}"
             return PartResult(part.name, 0, part.points, feedback)
         except Unavailable as reason:
-            return PartResult(part.name, None, part.points, f"not graded here: {reason}")
+            feedback = _printable(f"not graded here: {reason}")
+            return PartResult(part.name, None, part.points, feedback)
         except Exception as error:  # one odd result must not end the grading of a class
             feedback = f"not graded here: the grader failed with {error!r}"
             return PartResult(part.name, None, part.points, _printable(feedback))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,15 @@ if TYPE_CHECKING:
 BUILD_SECONDS = 300  # starting and compiling, which are not the student's to hurry
 
 
-# None of these three is an Exception, so they pass through the oracle, which would go on probing.
+# None of these is an Exception, so they pass through the oracle, which would go on probing.
 
 
 class Wrong(BaseException):
     """A part has failed, and this is the feedback."""
+
+
+class DoesNotCompile(Wrong):
+    """A compiler has refused a kernel. Another may yet take it."""
 
 
 class Unavailable(BaseException):
@@ -46,13 +50,22 @@ class Reply:
     counts: dict[str, Any]
 
 
+class Change(NamedTuple):
+    """The key `key` of the second argument becomes `values`, once so many lines have run."""
+
+    key: int
+    values: Any
+    after_lines: int
+
+
 class Student:
     """The process starts with the first call, and again after anything that ends it."""
 
-    def __init__(self, file: Path, allowance: Allowance) -> None:
-        self.source = file.read_text("utf-8")
+    def __init__(self, file: Path, allowance: Allowance, *, is_triton: bool = False) -> None:
+        self.file, self.source = file, file.read_text("utf-8")
+        self.host_complaint = ""  # why the host's compiler has refused its CUDA, if it has
         self.printed = bytearray()  # the end of its output in this part
-        self._file, self._allowance = file, allowance
+        self._allowance, self._is_triton = allowance, is_triton
         self._process: Process | None = None
         self._is_inherited = False  # whether the process has served an earlier part
         self._load_failure = ""
@@ -70,6 +83,8 @@ class Student:
         writes: Collection[int] = (),
         slow: Sequence[int] = (),
         traced: bool = False,
+        change: Change | None = None,
+        without: str | None = None,
         **options: Any,
     ) -> Reply:
         """Call a Python function. Its counts are `peak_bytes`, `bytes_read` and `largest_read`.
@@ -79,8 +94,11 @@ class Student:
             writes: The places of the arguments that it may change.
             slow: The places of the arrays that it can only slice, whose reads are counted.
             traced: Measure `peak_bytes`.
+            change: What to alter while it runs. The counts then gain the `lines` that ran.
+            without: A C function of a Cython file, which does nothing during this call.
         """
         request = {"do": "call", "options": options, "slow": slow, "traced": traced}
+        request |= {"change": change, "without": without}
         return self._run(request, name, args, writes)
 
     def launch(
@@ -91,9 +109,24 @@ class Student:
         *args: Any,
         writes: Collection[int],
         wave_size: int = 32,
+        arch: str | None = None,
+        options: Sequence[str] = (),
     ) -> Reply:
         """Run a kernel in the emulator. Its counts are the fields of `emulator.Counts`."""
         request = {"do": "launch", "grid": grid, "block": block, "wave_size": wave_size}
+        return self._run(request | {"arch": arch, "flags": options}, name, args, writes)
+
+    def launch_triton(
+        self,
+        name: str,
+        grid: Sequence[int],
+        *args: Any,
+        writes: Collection[int],
+        arch: str,
+        **constants: int,
+    ) -> Reply:
+        """The same for a `@triton.jit` function."""
+        request = {"do": "launch_triton", "grid": grid, "arch": arch, "options": constants}
         return self._run(request, name, args, writes)
 
     def stop(self) -> None:
@@ -124,16 +157,17 @@ class Student:
         if self._load_failure:  # waiting for it again would give the same
             raise Wrong(self._load_failure)
         if self._process is None:
-            self._process = Process(self._file, self._allowance.memory_mib, self.printed)
+            language = {"is_triton": self._is_triton}
+            self._process = Process(self.file, self._allowance.memory_mib, self.printed)
             try:
-                self._ask({"do": "start"}, BUILD_SECONDS, "while starting")
+                self._ask({"do": "start", **language}, BUILD_SECONDS, "while starting")
             except Wrong as wrong:  # the student's file has not been touched yet
                 self.stop()
                 said = f"{wrong}\n{self.printed.decode(errors='replace')}".strip()
                 raise Unavailable(f"the grader's child process did not start: {said}") from None
             try:
                 self._ask({"do": "build"}, BUILD_SECONDS, "while it was being compiled")
-                self._ask({"do": "load"}, self._allowance.seconds, _WHILE_LOADING)
+                self._ask({"do": "load", **language}, self._allowance.seconds, _WHILE_LOADING)
             except Wrong as wrong:
                 self._load_failure = str(wrong)
                 raise
@@ -153,6 +187,8 @@ class Student:
             reply = {"error": str(ended)}
         if "error" not in reply:
             return reply
+        if reply.get("does_not_compile"):
+            raise DoesNotCompile(reply["error"])
         raise Wrong(reply["error"] if reply.get("says_all") else f"{reply['error']}\n{where}")
 
 

@@ -132,9 +132,11 @@ def tail(student: Student, seed: int) -> str:
 
 
 def memory(student: Student, seed: int) -> str:
-    return judging.require_little_memory(
-        student, judging.attend_in_python, judging.long_row(KEEPING_THE_TAIL, seed)
-    )
+    case = judging.long_row(KEEPING_THE_TAIL, seed)
+    found = judging.require_little_memory(student, judging.attend_in_python, case)
+    descales = {f"{name}_descale": np.ones((1, 1), F32) for name in "qkv"}
+    judging.require_one_pass(student, E4M3FN, seed, **descales)
+    return f"one pass; {found}"
 
 
 ASSIGNMENT = Assignment(

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.core.formats import Array
+from attnladder.reference.core.formats import F32, Array
 from attnladder.reference.oracle.contract import declare
 from attnladder.tutorials.assignments.rubrics.folding import require_folds
 from attnladder.tutorials.grader import judging
@@ -55,9 +55,11 @@ def causal(student: Student, seed: int) -> str:
 
 
 def memory(student: Student, seed: int) -> str:
-    return judging.require_little_memory(
-        student, judging.attend_in_python, judging.long_row(CAUSAL, seed)
-    )
+    for contract, options in (UNMASKED, {}), (CAUSAL, {"causal": True, "past_len": 1 << 20}):
+        case = judging.long_row(contract, seed)
+        found = judging.require_little_memory(student, judging.attend_in_python, case)
+        judging.require_one_pass(student, F32, seed, **options)
+    return f"one pass; {found}"
 
 
 ASSIGNMENT = Assignment(

@@ -69,8 +69,13 @@ def fold(student: Student, seed: int) -> str:
 
 def attention(student: Student, seed: int) -> str:
     found = judging.require_oracle(student, _attend, CONTRACT, seed, MOST_SCORES)
+    # A function does the work only if the result changes when that function does nothing.
+    q, k, v = np.random.default_rng(seed).standard_normal((3, 40, 7), F32)
     for name in "tile_scores", "fold_tile":
-        if not re.search(rf"(?m)^[ \t].*\b{name}\s*\(", _code(student)):  # indented, so a call
+        # Other values come first, in case the scratch that it reads is left from the last call.
+        whole = student.call("attention", q, k, v, 0).returned
+        student.call("attention", v, q, k, 0)
+        if np.allclose(student.call("attention", q, k, v, 0, without=name).returned, whole):
             raise Wrong(f"the result is right, but it must be made by calling your {name}")
     return found
 
@@ -97,9 +102,13 @@ def _require_reads(student: Student, seed: int, recipe: Recipe, rows: int, hint:
 def reuse(student: Student, seed: int) -> str:
     recipe = Recipe("reuse", 128, 2048, heads=(1, 1, 1), dim=2)
     hint = f"a tile that is read must serve a block of at least {SMALLEST_BLOCK_Q} queries"
-    return _require_reads(
+    found = _require_reads(
         student, seed, recipe, recipe.queries // SMALLEST_BLOCK_Q * recipe.keys, hint
     )
+    recipe = Recipe("one-pass", SMALLEST_BLOCK_Q, 4096, heads=(1, 1, 1), dim=2)
+    hint = "one block of queries needs one pass over the keys, and none to find the max first"
+    _require_reads(student, seed, recipe, recipe.keys * 9 // 8, hint)
+    return found
 
 
 def skipping(student: Student, seed: int) -> str:

@@ -40,6 +40,8 @@ def _require_layout(student: Student, function: str, wanted: Layout, held: Layou
     ):
         reply = _registers(student, function, tile[held.coordinates] if held else tile)
         _require_lanes(reply.written[0], expected, f"holds values of the {what}")
+    if reply.counts["shared_bytes_written"]:
+        raise Wrong("values must change lane by shuffles, not through memory")
     return int(reply.counts["shuffles"])
 
 

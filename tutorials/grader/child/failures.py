@@ -30,6 +30,8 @@ def explain(error: BaseException, file: Path) -> dict[str, Any]:
         text = f"{own[-1].name.rpartition('.')[2]} is not written yet"
     elif kind == "KernelFault" and "not written yet" in text:
         text = f"line {vars(error)['line']} is not written yet"
+    elif kind == "CompileError" and file.suffix == ".py" and text.endswith("not written yet"):
+        text = "the kernel is not written yet"
     elif kind in ("BuildError", "CompileError"):
         first = _FIRST_ERROR.match(text)
         text = f"it does not compile:\n{first[0] if first else text}"
@@ -43,4 +45,5 @@ def explain(error: BaseException, file: Path) -> dict[str, Any]:
         if "SlowMemory" in text:
             text += "\nk and v can only be sliced here: leave them untyped, and use k[first:stop]"
         says_all = False
-    return {"error": text.replace(f"{file.parent}{os.sep}", ""), "says_all": says_all}
+    text = text.replace(f"{file.parent}{os.sep}", "")
+    return {"error": text, "says_all": says_all, "does_not_compile": kind == "CompileError"}

@@ -5,6 +5,7 @@ it gets no real result. A call from a function that is being graded is refused.
 """
 
 import sys
+from collections.abc import Collection
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -35,8 +36,11 @@ class StandIn(ModuleType):
 
 
 class _Importer(MetaPathFinder, Loader):
+    def __init__(self, libraries: Collection[str]) -> None:
+        self._libraries = libraries
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        is_library = name.partition(".")[0] in LIBRARIES
+        is_library = name.partition(".")[0] in self._libraries
         return ModuleSpec(name, self, is_package=True) if is_library else None
 
     def create_module(self, spec: ModuleSpec) -> StandIn:
@@ -46,5 +50,12 @@ class _Importer(MetaPathFinder, Loader):
         pass
 
 
-def replace_libraries() -> None:
-    sys.meta_path.insert(0, _Importer())
+def replace_libraries(but: Collection[str] = ()) -> None:
+    sys.meta_path.insert(0, _Importer(set(LIBRARIES).difference(but)))
+
+
+def restore_libraries() -> None:
+    """For later imports. Triton and the emulator would take a stand-in for PyTorch itself."""
+    sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Importer)]
+    for name in [name for name, module in sys.modules.items() if isinstance(module, StandIn)]:
+        del sys.modules[name]

@@ -29,9 +29,9 @@ extern "C" __global__ void attention(const float* q, const float* k, const float
   for (int d = 0; d < D; d++) mine[d] = i < M ? q[(head * M + i) * D + d] * scale * 1.44269504f : 0;
 
   for (int first = 0, side = 0; first < N; first += TILE, side ^= 1) {
-    for (int d = 0; d < D; d++) {
-      ks[side][t][d] = first + t < N ? k[(head * N + first + t) * D + d] : 0;
-      vs[side][t][d] = first + t < N ? v[(head * N + first + t) * D + d] : 0;
+    for (int j = t / 32, d = t % 32; j < TILE && d < D; j += 2) {  // a warp for each row
+      ks[side][j][d] = first + j < N ? k[(head * N + first + j) * D + d] : 0;
+      vs[side][j][d] = first + j < N ? v[(head * N + first + j) * D + d] : 0;
     }
     __syncthreads();
     if (i >= M) continue;
