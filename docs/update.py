@@ -27,6 +27,8 @@ METHODS = {
     "Report": ["raise_if_failed", "as_dict"],
     "Case": ["save", "load"],
     "KVCache": ["new", "fork", "free", "length", "append", "attend"],
+    "BatchPrefillWithPagedKVCacheWrapper": ["plan", "run"],
+    "BatchDecodeWithPagedKVCacheWrapper": ["plan"],
     "RawKernel": ["from_ptx", "__call__"],
 }
 
@@ -47,6 +49,9 @@ def signatures_of_other_libraries() -> str:
         (adapters.scaled_dot_product_attention, adapters.from_sdpa),
         (adapters.flash_attn_func, adapters.from_flash_attn_func),
         (adapters.flash_attn_with_kvcache, adapters.from_flash_attn_with_kvcache),
+        (adapters.flash_attn_varlen_func, adapters.from_flash_attn_varlen_func),
+        (adapters.BatchPrefillWithPagedKVCacheWrapper, adapters.from_flashinfer_prefill),
+        (adapters.BatchDecodeWithPagedKVCacheWrapper, adapters.from_flashinfer_decode),
         (adapters.onnx_attention, adapters.from_onnx_attention),
     ):
         adapted = wrap(stand_in)

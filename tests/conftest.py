@@ -1,3 +1,5 @@
+import os
+import zlib
 from functools import partial
 
 import pytest
@@ -14,6 +16,24 @@ def light_probes(monkeypatch):
 
     for name in "recipes", "backward_recipes":
         monkeypatch.setattr(checking, name, partial(light, getattr(checking, name)))
+
+
+@pytest.fixture
+def share_of_probes(monkeypatch, request):
+    """`check` runs one probe in so many, and other ones in each test. `ALL_PROBES=1` runs all."""
+    from attnladder import checking
+
+    def keep(stride):
+        first = zlib.crc32(request.node.name.encode()) % stride
+
+        def some(recipes, contract, seed):
+            every = recipes(contract, seed)
+            return every if os.environ.get("ALL_PROBES") else every[first::stride]
+
+        for name in "recipes", "backward_recipes":
+            monkeypatch.setattr(checking, name, partial(some, getattr(checking, name)))
+
+    return keep
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import runpy
 
 import pytest
 
-from attnladder.reference.ir.dialects import OPS
 from attnladder.reference.ir.modules.function_parser import KINDS
+from attnladder.reference.ir.modules.reader import KNOWN_OPS
 from attnladder.rungs import RUNGS
 from support import ROOT, peer
 
@@ -96,6 +96,8 @@ def test_a_table_of_the_rungs_has_them_all(page, row):
 
 
 def test_the_page_of_ops_lists_those_that_we_know():
-    rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", (ROOT / "docs/ops.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| (.*) \|$", (ROOT / "docs/ops.md").read_text(), re.MULTILINE
+    )
     listed = [f"{dialect}.{name}" for dialect, row in rows for name in re.findall("`(.+?)`", row)]
-    assert sorted(listed) == sorted([*OPS, *KINDS])
+    assert sorted(listed) == sorted([*KNOWN_OPS, *KINDS])

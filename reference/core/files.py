@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from attnladder.reference.core.errors import ArgumentError
-from attnladder.reference.core.formats import F32, FORMATS, Array
+from attnladder.reference.core.formats import ALL_FORMATS, F32, Array
 from attnladder.reference.core.memory import require_memory
 
 _DAMAGED = (
@@ -77,8 +77,8 @@ def _arrays_in(archive: zipfile.ZipFile) -> dict[str, Array]:
 def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
     """bf16 and FP8 are stored as float32, which holds them exactly: `.npz` has no name for them."""
     storable: dict[str, Any] = {
-        name: array.astype(F32) if array.dtype in FORMATS and array.dtype.isbuiltin != 1 else array
-        for name, array in arrays.items()
+        name: x.astype(F32) if x.dtype in ALL_FORMATS and x.dtype.isbuiltin != 1 else x
+        for name, x in arrays.items()
     }
     with replacing(path, ".npz") as draft:
         np.savez(draft, allow_pickle=False, **storable)

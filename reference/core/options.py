@@ -45,7 +45,8 @@ class Option:
     """The name under which `attnladder.check` probes it."""
     axes: str = ""
     """If it is an array, what each axis counts, so that `check` can cut a failing call down: b
-    batches, m queries, n keys, p a page table's columns, and h, K and V the heads of Q, K and V."""
+    batches, m queries, n keys, p a page table's columns, i the places in a list, and h, K and V the
+    heads of Q, K and V."""
     needs_position: bool = False
     """Its meaning depends on where the queries stand, so a call or a probe must say `past_len`."""
     for_every_rung: bool = False
@@ -153,6 +154,7 @@ class Options:
         check=lambda value, sizes: value,  # it was checked with q, whose shape depends on it
         default="bhsd",
         absent="bhsd",
+        feature="varlen",
         for_every_rung=True,
     )
     out_dtype: DType = _option(
@@ -179,30 +181,36 @@ class Options:
         check=lambda value, sizes: sequences.valid_counts(
             "q_len", value, sizes.q_lengths, "queries"
         ),
+        feature="q_len",
         axes="b",
     )
     cu_seqlens_q: tuple[int, ...] | None = _option(
         meaning='`(B + 1,)`, for "thd": sequence `b` is the rows `cu[b]:cu[b + 1]`, and may be '
         "empty. `M` is the longest. Rows outside them all give out 0 and lse `-inf`.",
         check=lambda value, sizes: sequences.offsets("cu_seqlens_q", value),
+        feature="varlen",
     )
     cu_seqlens_k: tuple[int, ...] | None = _option(
         meaning="The same for K and V. With a `page_table`, `kv_len` takes its place.",
         check=lambda value, sizes: sequences.offsets("cu_seqlens_k", value),
+        feature="varlen",
     )
     alibi: Array | None = _option(
         meaning="Slopes, `(H,)` or `(B, H)`. Adds `-slope * abs(j - (i + past_len))` where `bias` "
         "is added.",
         check=lambda value, sizes: arguments.alibi_slopes(value, sizes.batch, sizes.heads),
+        feature="alibi",
         axes="bh",
         needs_position=True,
     )
     key_indices: Array | None = _option(
-        meaning="`(B, 1 or Hk, M, count)`: the distinct keys that each query may see, in any order, "
-        "with -1 for none. The other masks still apply.",
+        meaning="`(B, 1 or Hk, M, count)`: the distinct keys that each query may see, in any "
+        "order, with -1 for none. The other masks still apply.",
         check=lambda value, sizes: sequences.sorted_key_indices(
             value, (sizes.batch, sizes.k_heads, sizes.queries), sizes.keys
         ),
+        feature="key_indices",
+        axes="bKmi",
     )
 
 

@@ -33,7 +33,7 @@ class Precision:
     query: Any = None
     """Q times the scale is rounded to this before the first product. Default: it is not."""
     key: Any = None
-    """The same for K."""
+    """The same for K. With block scales, it also covers rounding V once that is scaled."""
     product_bits: int | None = None
     """The matrix unit cuts each term of q.k to this many fraction bits of the largest term or
     partial sum: 13 in NVIDIA's FP8 tensor cores. Default: it sums as well as the accumulator."""

@@ -27,7 +27,7 @@ def logits(
     if problem.mask is not None:
         visible &= problem.mask[tile]
     if problem.key_indices is not None:
-        visible &= _chosen(problem.key_indices[batch, problem.k_head(head), tile[2]], keys)
+        visible &= chosen(problem.key_indices[batch, problem.k_head(head), tile[2]], keys)
     return np.where(visible, scores, -np.inf)
 
 
@@ -40,12 +40,12 @@ def alibi_bias(problem: Problem, batch: int, head: int, rows: range, keys: range
     )
 
 
-def _chosen(lists: Array, keys: range) -> Array:
-    """(rows, keys), True where a row's list has the key."""
-    chosen = np.zeros((len(lists), len(keys)), bool)
-    row, place = np.nonzero((lists >= keys.start) & (lists < keys.stop))
-    chosen[row, lists[row, place] - keys.start] = True
-    return chosen
+def chosen(lists: Array, keys: range) -> Array:
+    """From (..., count) lists of keys to (..., keys), which is True where a list has the key."""
+    marks = np.zeros((*lists.shape[:-1], len(keys)), bool)
+    places = np.nonzero((lists >= keys.start) & (lists < keys.stop))
+    marks[(*places[:-1], lists[places] - keys.start)] = True
+    return marks
 
 
 def finite_or_zero(row_max: Array) -> Array:

@@ -13,6 +13,7 @@ To judge a kernel, as `check` does, in the order of the work, which is in `run.p
     contract.py        what the kernel claims: its dtypes, features, precision and limits
     probes/            calls that are chosen to expose bugs, and are fitted to that contract
     case.py            one such call, with its exact answer
+    packing.py         the same call with its sequences packed
     strides.py         ways to lay its arrays out in memory
     trial.py           what the kernel did with a case
     diagnosis/         from the failed trials to the smallest failing call, evidence and a name

@@ -151,7 +151,7 @@ def error_terms(problem: Problem, precision: Precision, block: Block) -> Terms:
     of_sum, of_product = _summing_errors(precision, block, count)
     dividing = 2 * softmax.roundoff + softmax.underflow * block.row_sum
     if problem.v_scales is not None:  # each element of V, or of P, is rounded once it is scaled
-        of_product = of_product + accumulator.roundoff
+        of_product = of_product + FORMATS[precision.key or precision.accumulator].roundoff
     weighted_v = block.probs @ np.abs(finite_values(block))
     arithmetic = (of_sum + of_product + dividing) * weighted_v
     value_scale = max(1.0, abs(problem.value_scale(block.batch, block.head)))

@@ -17,19 +17,21 @@ from attnladder.reference.core.formats import (
     FORMATS,
     Array,
     DType,
+    cache_dtype,
     coarsest,
-    float_dtype,
     short_name,
 )
-from attnladder.reference.core.options import OPTIONS
+from attnladder.reference.core.options import BLOCK_SCALES, OPTIONS
 from attnladder.reference.core.precision import Precision
+from attnladder.reference.core.scores import chosen
 from attnladder.reference.oracle.bound import Answer, Expected, expect
 from attnladder.reference.oracle.contract import FEATURES
 from attnladder.reference.oracle.gradient_bound import backward_problem, expect_gradients
+from attnladder.reference.oracle.packing import packed_call
 from attnladder.reference.oracle.strides import LAYOUTS, Strides, layouts_of
 from attnladder.reference.problem import Problem
 
-FILE_VERSION = 2  # version 1 had one layout for Q, K and V alike
+FILE_VERSION = 2  # version 1 had one layout for Q, K and V alike, and no `_SERVING_FIELDS`
 HEAVY = 200_000  # a probe that costs more runs after the others
 
 # What the axes of each array count, in the letters of `Option.axes`.
@@ -44,6 +46,7 @@ CONVENTIONS = {
     "empty_row_averages_v": "a fully masked row gives the mean of V, not 0",
     "empty_row_lse": "the lse of a fully masked row is not -inf, or its sink",
     "empty_row_by_bias": "a row whose bias is -inf throughout does not give 0",
+    "rows_after_last_sequence": "packed rows after the last sequence do not give 0 and lse -inf",
     "scale_not_positive": "a scale of zero or less gives the wrong result",
     "huge_logits": "logits below -1e6 give the wrong result",
     "output_reused": "the next call overwrites the array that a call returned",
@@ -80,6 +83,7 @@ class Case:
     """The call `kernel(q, k, v, **options)`.
 
     With a `grad_out`, it is the call `backward(grad_out, q, k, v, out, lse, **options)`.
+    A packed case is held padded, and `call` has what the kernel is given.
     """
 
     name: str
@@ -95,11 +99,19 @@ class Case:
     earlier: "Case | None" = None  # called first, in the same buffers
     period: int | None = None  # the batches repeat after so many, which makes the answer cheap
     grad_out: Array | None = None
+    packed: bool = False  # `q_len` and `kv_len` reach the kernel as the layout thd
+    spare_rows: int = 0  # after the last packed sequence
+    latent: bool = False  # the kernel gets V as a view of K's first channels
+    invariant: bool = False  # each sequence must have the same bits in a batch of its own
+
+    def __post_init__(self) -> None:
+        if self.latent:  # so that an experiment can change V without a thought for K
+            k = np.concatenate([self.v, self.k[..., self.v.shape[3] :]], axis=3)
+            object.__setattr__(self, "k", k)
 
     @cached_property
     def problem(self) -> Problem:
-        options = {name: value for name, value in self.options.items() if name != "return_lse"}
-        return Problem(self.q, self.k, self.v, **options)
+        return Problem(self.q, self.k, self.v, **_without_lse(self.options))
 
     @cached_property
     def expected(self) -> Expected:
@@ -140,6 +152,13 @@ class Case:
         return {"grad_out": self.grad_out, **operands, "out": out, "lse": lse}
 
     @cached_property
+    def call(self) -> tuple[dict[str, Array], dict[str, Any]]:
+        """The operands and the options, as the kernel gets them."""
+        if self.packed:
+            return packed_call(self.operands, self.options, self.spare_rows)
+        return self.operands, self.options
+
+    @cached_property
     def visible(self) -> Array:
         """(B, H, M, N), True where the query sees the key."""
         problem = self.problem
@@ -147,15 +166,25 @@ class Case:
             return self._one_period.visible[np.arange(problem.batch) % self.period]
         rows, keys = range(problem.queries), range(problem.keys)
         visible = np.stack([band.visible(rows, keys) for band in problem.bands])[:, None]
+        visible &= self._valid_rows[..., None]
+        if problem.key_indices is not None:
+            group = problem.heads // self.k.shape[1]
+            visible = visible & chosen(problem.key_indices, keys).repeat(group, axis=1)
         if problem.mask is not None:
             visible = visible & problem.mask
         if problem.bias is not None:
             visible = visible & (problem.bias != -np.inf)
         return np.broadcast_to(visible, (problem.batch, problem.heads, len(rows), len(keys)))
 
+    @property
+    def _valid_rows(self) -> Array:
+        q_len = self.options.get("q_len", self.q.shape[2])
+        return np.asarray(np.arange(self.q.shape[2]) < np.reshape(q_len, (-1, 1, 1)))
+
     @cached_property
     def empty_rows(self) -> Array:
-        return np.asarray(~self.visible.any(3))
+        """(B, H, M), True for each row of the kernel's result that sees no key."""
+        return np.asarray(~self.visible.any(3) & (self._valid_rows if self.packed else True))
 
     @cached_property
     def shape(self) -> Shape:
@@ -185,12 +214,21 @@ class Case:
     @property
     def features(self) -> set[str]:
         problem = self.problem
-        used = {name: any(map(self.options.__contains__, FEATURES[name])) for name in FEATURES}
+        keywords = self.options.keys() - self._block_scales
+        if self.packed:  # the offsets stand for the lengths
+            keywords -= {"q_len"} if "page_table" in keywords else {"q_len", "kv_len"}
+        used = {name: not keywords.isdisjoint(FEATURES[name]) for name in FEATURES}
+        used |= {"varlen": self.packed, "latent": self.latent, "batch_invariant": self.invariant}
+        used[BLOCK_SCALES] = bool(self._block_scales)
         used["gqa"] = self.k.shape[1] != problem.heads
         used["v_heads"] = self.k.shape[1] != self.v.shape[1]
         used["v_dim"] = problem.v_dim != problem.dim
         used["batch_past_len"] = np.ndim(self.options.get("past_len", 0)) > 0
         return {name for name in used if used[name]}
+
+    @property
+    def _block_scales(self) -> set[str]:
+        return {name for name in FEATURES[BLOCK_SCALES] if np.ndim(self.options.get(name)) == 4}
 
     def select(
         self,
@@ -215,6 +253,9 @@ class Case:
         if shape.pages:
             axes.update(k="-K", v="-V")  # "-" is never cut: the pools keep all of their pages
             kept["p"] = keys and range(keys.start // shape.page_size, keys.stop // shape.page_size)
+        axes.update({name: axes[name[0]] for name in self._block_scales})
+        if np.ndim(self.options.get("alibi")) == 1:
+            axes["alibi"] = "h"
 
         values = dict(self.options)
         for name, array in self.arrays.items():
@@ -226,8 +267,12 @@ class Case:
         if "past_len" in values:
             moved = (queries.start if queries else 0) - (keys.start if keys else 0)
             values["past_len"] = values["past_len"] + moved
-        if keys and "kv_len" in values:
-            values["kv_len"] = values["kv_len"].clip(keys.start, keys.stop) - keys.start
+        for name, part in ("q_len", queries), ("kv_len", keys):
+            if part and name in values:
+                values[name] = values[name].clip(part.start, part.stop) - part.start
+        if keys and (lists := values.get("key_indices")) is not None:
+            is_kept = (lists >= max(keys.start, 0)) & (lists < keys.stop)
+            values["key_indices"] = np.where(is_kept, lists - keys.start, -1)
         operands = {name: values.pop(name, None) for name in _OPERANDS}
         # A stretch of the batches still repeats, if it is longer than the period.
         stretch = range(shape.batch) if batches is None else batches
@@ -262,11 +307,14 @@ class Case:
         )
 
     def __repr__(self) -> str:
-        parts = [_brief(name, getattr(self, name)) for name in "qkv"]
+        operands, options = self.call
+        parts = [_brief(name, operands[name]) for name in "qkv"]
+        if self.latent:
+            parts[2] = f"v=k[..., :{self.v.shape[3]}]"
         function = "kernel"
         if self.grad_out is not None:
             function, parts = "backward", ["grad_out", *parts, "out", "lse"]
-        parts += [_brief(name, value) for name, value in self.options.items()]
+        parts += [_brief(name, value) for name, value in options.items()]
         strides = "".join(f", {name} laid out {how}" for name, how in self.layouts.items())
         second = ", as a second call" if self.earlier else ""
         return f"{function}({', '.join(parts)}){strides}{second}"
@@ -281,7 +329,7 @@ class Case:
         stored = self.arrays
         arrays.update({prefix + name: array for name, array in stored.items()})
         return {
-            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+            **{name: getattr(self, name) for name in (*_PLAIN_FIELDS, *_SERVING_FIELDS)},
             "dtypes": {name: short_name(array.dtype) for name, array in stored.items()},
             "options": {name: value for name, value in self.options.items() if name not in stored},
             "precision": {
@@ -312,11 +360,12 @@ class Case:
         options = dict(record["options"])
         for name, dtype in record["dtypes"].items():
             array = arrays[prefix + name]  # bf16 and FP8 are stored as f32
-            options[name] = array if array.dtype.kind in "bi" else array.astype(float_dtype(dtype))
+            options[name] = array if array.dtype.kind in "bi" else array.astype(cache_dtype(dtype))
         if "window" in options:
             options["window"] = tuple(options["window"])
         case = cls(
             **{name: record[name] for name in _PLAIN_FIELDS},
+            **{name: record[name] for name in _SERVING_FIELDS if name in record},
             **{name: options.pop(name) for name in "qkv"},
             grad_out=options.pop("grad_out", None),
             options=options,
@@ -327,6 +376,8 @@ class Case:
         if not known_layouts or case.convention not in (None, *CONVENTIONS):
             raise ArgumentError("its strides or its convention is unknown")
         case.precision.resolve(case.problem)  # checks every argument
+        if case.packed:
+            Problem(*(case.call[0][name] for name in "qkv"), **_without_lse(case.call[1]))
         if case.grad_out is not None:
             backward_problem(case.grad_out, case.q, case.k, case.v, **case.options)
         return case
@@ -334,11 +385,16 @@ class Case:
 
 _OPERANDS = ("q", "k", "v", "grad_out")
 _PLAIN_FIELDS = ("name", "strides", "convention", "statistical", "judges_empty_rows")
+_SERVING_FIELDS = ("packed", "spare_rows", "latent", "invariant")
+
+
+def _without_lse(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != "return_lse"}
 
 
 def _brief(name: str, value: Any) -> str:
     if not isinstance(value, np.ndarray):
-        return f"{name}={value}"
-    if value.dtype.kind == "i" and value.size <= 8:
+        return f"{name}={value!r}" if isinstance(value, str) else f"{name}={value}"
+    if value.dtype.kind == "i" and value.size <= 8 and name not in ("k", "v"):
         return f"{name}={value.tolist()}"
     return f"{name}={short_name(value.dtype)}[{'x'.join(map(str, value.shape))}]"

@@ -3,26 +3,39 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from itertools import product
 from typing import Any
 
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.core.formats import FP8, DType, float_dtype
-from attnladder.reference.core.options import OPTION_FEATURES, OPTIONS
+from attnladder.reference.core.formats import CACHE_FORMATS, DType, cache_dtype, float_dtype
+from attnladder.reference.core.options import BLOCK_SCALES, OPTION_FEATURES, OPTIONS
 from attnladder.reference.core.precision import Precision, as_precision
 from attnladder.reference.core.rung import TRAINING_OPTIONS
 
-# The keywords that each feature adds to a call. Four features show only in the shapes of arrays.
+# The keywords that each feature adds to a call. Those with none show in its arrays, or not at all.
 FEATURES: dict[str, tuple[str, ...]] = {
     **OPTION_FEATURES,
-    **dict.fromkeys(("batch_past_len", "gqa", "v_heads", "v_dim"), ()),
+    BLOCK_SCALES: ("k_descale", "v_descale"),
+    **dict.fromkeys(("batch_past_len", "gqa", "v_heads", "v_dim", "latent", "batch_invariant"), ()),
     "lse": ("return_lse",),
 }
+SERVING_FEATURES = (
+    *("varlen", "q_len", "alibi", "key_indices"),
+    *(BLOCK_SCALES, "latent", "batch_invariant"),
+)
+USUAL_FEATURES = tuple(name for name in FEATURES if name not in SERVING_FEATURES)
 # Those that come with a `past_len`.
 POSITIONED = frozenset(each.feature for each in OPTIONS.values() if each.needs_position)
 # Those that have a meaning in a backward pass, which is always given lse.
-TRAINING_FEATURES = frozenset(name for name in FEATURES if {*FEATURES[name]} <= TRAINING_OPTIONS)
-_CHOICES = {"alignment": ("any", "start", "end"), "strides": ("any", "rows", "contiguous")}
+TRAINING_FEATURES = frozenset(
+    name for name in FEATURES if {*FEATURES[name]} <= TRAINING_OPTIONS | {"layout"}
+) - {"latent", "batch_invariant"}
+_CHOICES = {
+    "alignment": ("any", "start", "end"),
+    "window_sides": ("both", "left"),
+    "strides": ("any", "rows", "contiguous"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +48,12 @@ class Limits:
     """The keys in a page. Default: any."""
     page_multiple: int = 1
     """The keys in a page are a multiple of this: 256 in FlashAttention-2."""
+    block_sizes: tuple[int | str, ...] | None = None
+    """The channels that share a block scale, or "token" for all of a key's. Default: any."""
     query_multiple: int = 1
-    """M is a multiple of this."""
+    """M is a multiple of this, as is each packed sequence's count of queries."""
     key_multiple: int = 1
-    """N is a multiple of this. `kv_len` need not be."""
+    """The same for N and the keys. `kv_len` need not be."""
     max_batch: int | None = None
     """The largest B."""
     max_heads: int | None = None
@@ -51,6 +66,8 @@ class Limits:
     """M equals N."""
     alignment: str = "any"
     """`past_len` is anything, always 0 ("start"), or always `kv_len - M` ("end")."""
+    window_sides: str = "both"
+    """A window may limit "both" sides, or only the "left", with None on the right."""
     strides: str = "any"
     """Arrays have any strides, a last axis that is contiguous ("rows"), or are "contiguous"."""
     empty_rows: bool = True
@@ -59,9 +76,11 @@ class Limits:
     """Features that every call uses, as "causal" is for a kernel that cannot turn it off."""
 
     def __post_init__(self) -> None:
-        for name, check in ("head_sizes", _head_size), ("page_sizes", _positive):
+        checks = {"head_sizes": _head_size, "page_sizes": _positive, "block_sizes": _block_size}
+        for name, check in checks.items():
             if (given := getattr(self, name)) is not None:
-                sizes = tuple(given) if isinstance(given, Iterable) else (given,)
+                is_list = isinstance(given, Iterable) and not isinstance(given, str)
+                sizes = tuple(given) if is_list else (given,)
                 if not sizes:
                     raise ArgumentError(f"limits.{name} is empty; None allows any size")
                 object.__setattr__(self, name, tuple(check(name, size) for size in sizes))
@@ -93,10 +112,23 @@ class Limits:
     def head_size_near(self, dim: int, v_dim: int) -> tuple[int, int]:
         """The (D, Dv) that the kernel takes and that is closest to this pair."""
         if self.head_sizes is None:
-            return dim, v_dim
+            block = math.lcm(*(size for size in self.block_sizes or () if isinstance(size, int)))
+            return _round_up(dim, block), _round_up(v_dim, block)
         single = [size for size in self.head_sizes if isinstance(size, int)]
         pairs = [(d, dv) for d in single for dv in single if d == dv or dim != v_dim]
         pairs += [size for size in self.head_sizes if not isinstance(size, int)]
+        return min(pairs, key=lambda pair: _distance(pair[0], dim) + _distance(pair[1], v_dim))
+
+    def latent_size_near(self, dim: int, v_dim: int) -> tuple[int, int]:
+        """The same where V is the first channels of K, and if possible not all of them."""
+        if self.head_sizes is None:
+            dim, v_dim = self.head_size_near(dim, v_dim if v_dim < dim else -(-dim // 2))
+            return dim, v_dim
+        single = [size for size in self.head_sizes if isinstance(size, int)]
+        pairs = [*product(single, single), *(x for x in self.head_sizes if not isinstance(x, int))]
+        pairs = [(d, dv) for d, dv in pairs if dv < d] or [(d, dv) for d, dv in pairs if dv == d]
+        if not pairs:
+            raise ArgumentError("a latent cache needs head_sizes in which Dv is at most D")
         return min(pairs, key=lambda pair: _distance(pair[0], dim) + _distance(pair[1], v_dim))
 
     def lengths_near(self, queries: int, keys: int, page_size: int = 1) -> tuple[int, int]:
@@ -131,13 +163,16 @@ class Contract:
 
     @property
     def option_features(self) -> list[str]:
-        """The declared features that are options of the call, in a fixed order."""
-        return [name for name in OPTION_FEATURES if name in self.features]
+        """The declared features that a call can turn on, in a fixed order."""
+        switches = *OPTION_FEATURES, BLOCK_SCALES, "latent"
+        return [name for name in switches if name in self.features]
 
     def for_backward(self) -> "Contract":
         """The same, without the features that only inference has."""
-        if self.dtype in FP8 or self.kv_dtype in FP8:
-            raise ArgumentError("backward is given, but gradients in FP8 cannot be checked")
+        if 1 in (self.dtype.itemsize, self.kv_dtype.itemsize):
+            raise ArgumentError(
+                "backward is given, but gradients in FP8, int8 or e2m1 cannot be checked"
+            )
         always = tuple(name for name in self.limits.always if name != "lse")
         if beyond := sorted(set(always) - TRAINING_FEATURES):
             raise ArgumentError(
@@ -152,11 +187,19 @@ def declare(
 ) -> Contract:
     """A contract from the arguments of `check`."""
     dtype = float_dtype(dtype)
-    kv_dtype = dtype if kv_dtype is None else float_dtype(kv_dtype, "kv_dtype")
+    kv_dtype = dtype if kv_dtype is None else cache_dtype(kv_dtype, "kv_dtype")
     limits = _as_limits({} if limits is None else limits)
     declared = {*feature_names(features), *limits.always}
     if "paged" in declared:
         declared.add("kv_len")
+    always = {*limits.always}
+    if "latent" in declared:
+        declared |= {"gqa", "v_dim"}
+        if "v_heads" not in declared:  # which would say that V can be an array of its own
+            always.add("latent")
+    if kv_dtype in CACHE_FORMATS and len(scales := declared & {"descale", BLOCK_SCALES}) == 1:
+        always |= scales  # int8 and e2m1 mean little without their scales
+    limits = replace(limits, always=(*limits.always, *sorted(always - {*limits.always})))
     if any(not isinstance(size, int) and size[0] != size[1] for size in limits.head_sizes or ()):
         declared.add("v_dim")
     precision = as_precision(precision, dtype, kv_dtype)
@@ -202,6 +245,10 @@ def _head_size(name: str, value: Any) -> int | tuple[int, int]:
     if len(value) != 2:
         raise ArgumentError(f"limits.{name} has {value!r}; an entry is a size or a pair (D, Dv)")
     return _positive(name, value[0]), _positive(name, value[1])
+
+
+def _block_size(name: str, value: Any) -> int | str:
+    return "token" if value == "token" else _positive(name, value)
 
 
 def _positive(name: str, value: Any) -> int:

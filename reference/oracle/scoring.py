@@ -9,7 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnladder.reference.core.formats import F16, FORMATS, FP8, Array, DType, float_dtype, round_to
+from attnladder.reference.core.formats import (
+    BF16,
+    CACHE_FORMATS,
+    F16,
+    FORMATS,
+    FP8,
+    Array,
+    DType,
+    float_dtype,
+    round_to,
+)
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits, declare
@@ -44,7 +54,8 @@ def diagnose(
     kernel: Kernel, dtype: DType, features: tuple[str, ...], strict: bool = True
 ) -> Report:
     """`check` with its light probes, which are kept with their answers for the next kernel."""
-    return examine(Subject(kernel), light_cases(dtype, features, 0), Limits(), strict=strict)
+    limits = declare(BF16, dtype, features).limits
+    return examine(Subject(kernel), light_cases(dtype, features, 0), limits, strict=strict)
 
 
 def diagnose_backward(backward: Kernel, dtype: DType, features: tuple[str, ...]) -> Report:
@@ -92,9 +103,9 @@ class _Eager(Flash):
 
 @lru_cache(maxsize=2)
 def light_cases(dtype: DType, features: tuple[str, ...], seed: int) -> list[Case]:
-    contract = declare(dtype, features=features)
+    contract = declare(BF16 if dtype in CACHE_FORMATS else dtype, dtype, features)
     every = recipes(contract, seed)
-    return [each.case(contract, seed) for each in every if not each.shape(Limits()).is_heavy]
+    return [each.case(contract, seed) for each in every if not each.shape(contract.limits).is_heavy]
 
 
 @lru_cache(maxsize=2)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from attnladder.reference.core.formats import FORMATS, Array
+from attnladder.reference.core.formats import CACHE_FORMATS, FORMATS, Array
 
 # One layout for Q, K and V alike, or a layout for each array named. The others are contiguous.
 Strides = str | Mapping[str, str]
@@ -46,7 +46,7 @@ def lay_out(array: Array, layout: str) -> Array:
 
 def _room_for(array: Array, layout: str) -> Array:
     batch, heads, length, dim = array.shape
-    gap = np.nan if array.dtype in FORMATS else 0
+    gap = np.nan if array.dtype in FORMATS else 3 * (array.dtype in CACHE_FORMATS)
     match layout:
         case "fenced":
             whole = np.full(array.size + 2 * _FENCE, gap, array.dtype)
@@ -64,7 +64,7 @@ def _room_for(array: Array, layout: str) -> Array:
             return _shared_where_equal(array, gap, axes=(0, 1, 2))
         case "scalar":
             return _shared_where_equal(array, gap, axes=(0, 1, 2, 3))
-        case _ if layout in FAR_AXES and array.shape[FAR_AXES[layout]] > 1:
+        case _ if layout in FAR_AXES and array.shape[FAR_AXES[layout]] > 1 and array.size:
             axis = FAR_AXES[layout]
             return np.moveaxis(_far_apart(np.moveaxis(array, axis, 0)), 0, axis)
     return np.empty(array.shape, array.dtype)
@@ -74,7 +74,7 @@ def _shared_where_equal(array: Array, gap: float, axes: tuple[int, ...]) -> Arra
     room = np.full(array.shape, gap, array.dtype)
     strides = list(room.strides)
     for axis in axes:
-        if (array == array.take([0], axis)).all():
+        if array.size and (array == array.take([0], axis)).all():
             strides[axis] = 0
     return np.ndarray(array.shape, array.dtype, room.view(np.uint8), strides=strides)
 

@@ -16,10 +16,12 @@ import numpy as np
 from attnladder.reference.core.formats import BF16, F64, FORMATS, FP8, Array, short_name
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.compare import compare
+from attnladder.reference.oracle.packing import lengths_of, unpack
 from attnladder.reference.oracle.strides import lay_out
 from attnladder.reference.oracle.verdict import GROSS_ERROR
 
 Kernel = Callable[..., Any]
+MOST_ALONE = 3  # a probe of invariance runs so many of its first sequences alone, and its last
 
 
 class Fault(StrEnum):
@@ -28,6 +30,7 @@ class Fault(StrEnum):
     RAISES = "raises"
     MALFORMED = "malformed_result"
     MODIFIES = "modifies_input"
+    VARIES = "depends_on_batch"
     OUT = "out"
     LSE = "lse"
     DQ = "dq"
@@ -89,29 +92,49 @@ class Subject:
 
     def try_on(self, case: Case) -> Trial:
         first = case.earlier or case
-        layouts = case.layouts
-        buffers = {
-            name: self._buffer(array, layouts.get(name, "contiguous"))
-            for name, array in first.operands.items()
-        }
+        buffers = {name: self._buffer(case, name, array) for name, array in first.call[0].items()}
+        if case.latent:
+            buffers["v"] = buffers["k"][..., : case.shape.v_dim]
         trial, returned = self._call(first, buffers)
+        if case.invariant and not trial.fault:
+            return self._each_alone(trial)
         if case.earlier is None or trial.fault:
             return trial
         for name, buffer in buffers.items():
-            buffer[...] = case.operands[name]
+            buffer[...] = case.call[0][name]
         before = self.to_numpy(returned).tobytes()
         trial, _ = self._call(case, buffers)
         if not trial.fault and self.to_numpy(returned).tobytes() != before:
             return replace(trial, conventions=trial.conventions | {"output_reused"})
         return trial
 
-    def _buffer(self, operand: Array, layout: str) -> Array:
-        if self.bshd and operand.ndim == 4:
+    def _each_alone(self, together: Trial) -> Trial:
+        """Compare the bits of some sequences with those that they get in a batch of their own."""
+        case = together.case
+        for batch in dict.fromkeys([*range(case.shape.batch)[:MOST_ALONE], case.shape.batch - 1]):
+            alone = self.try_on(replace(case.select(batches=[batch]), invariant=False))
+            if alone.fault:
+                return alone
+            for name, own in alone.results.items():
+                among = together.results[name][batch]
+                if (differs := own[0] != among).any():
+                    place = tuple(np.argwhere(differs)[0].tolist())
+                    detail = (
+                        f"{name}{[batch, *place]} is {among[place]:.9g}, but {own[0][place]:.9g} "
+                        "when that sequence is alone; both are within the bound"
+                    )
+                    return Trial(case, Fault.VARIES, detail)
+        return together
+
+    def _buffer(self, case: Case, name: str, operand: Array) -> Array:
+        layout = case.layouts.get(name, "contiguous")
+        if self.bshd and operand.ndim == 4 and not case.packed:
             return lay_out(operand.swapaxes(1, 2), layout).swapaxes(1, 2)
         return lay_out(operand, layout)
 
     def _call(self, case: Case, buffers: dict[str, Array]) -> tuple[Trial, Any]:
-        arrays, layouts, names = case.arrays | case.operands, case.layouts, result_names(case)
+        (positional, options), layouts, names = case.call, case.layouts, result_names(case)
+        arrays = positional | {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
         operands = {name: self.from_numpy(buffer) for name, buffer in buffers.items()}
         given = {
             name: self.from_numpy(lay_out(array, layouts.get(name, "contiguous")))
@@ -120,7 +143,7 @@ class Subject:
         }
         try:
             with np.errstate(all="ignore"):  # the probes overflow on purpose
-                returned = self.kernel(*operands.values(), **{**case.options, **given})
+                returned = self.kernel(*operands.values(), **{**options, **given})
                 values = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
                 results = [self.to_numpy(value) for value in values[: len(names)]]
                 after = {name: self.to_numpy(x) for name, x in (operands | given).items()}
@@ -135,7 +158,36 @@ class Subject:
         for name, array in after.items():
             if array.tobytes() != arrays[name].tobytes():
                 return Trial(case, Fault.MODIFIES, f"{name} is not the same after the call"), None
-        return judge(case, dict(zip(names, results, strict=True))), values[0]
+        returned_by_name = dict(zip(names, results, strict=True))
+        if not case.packed:
+            return judge(case, returned_by_name), values[0]
+        return _judge_packed(case, returned_by_name), values[0]
+
+
+def _judge_packed(case: Case, results: dict[str, Array]) -> Trial:
+    operands = case.call[0]
+    tokens, heads, _ = operands["q"].shape
+    shapes = {"out": (tokens, heads, case.shape.v_dim), "lse": (heads, tokens)}
+    shapes |= {f"d{name}": operands[name].shape for name in "qkv"}
+    for name, array in results.items():
+        if array.shape != shapes[name] or array.dtype not in FORMATS:
+            detail = f"{name} is {array.dtype} {array.shape}, expected floats of {shapes[name]}"
+            return Trial(case, Fault.MALFORMED, detail)
+    padded, is_clean = unpacked(case, results)
+    trial = judge(case, padded)
+    if is_clean:
+        return trial
+    return replace(trial, conventions=trial.conventions | {"rows_after_last_sequence"})
+
+
+def unpacked(case: Case, results: dict[str, Array]) -> tuple[dict[str, Array], bool]:
+    """A packed call's results as a padded batch's, and whether the spare rows are empty."""
+    padded, is_clean = {}, True
+    for name, array in results.items():
+        longest = case.answers[name].exact.shape[2]
+        padded[name], is_empty = unpack(name, array, lengths_of(name, case.options), longest)
+        is_clean &= is_empty
+    return padded, is_clean
 
 
 def _describe(error: BaseException) -> str:

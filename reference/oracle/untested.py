@@ -48,11 +48,13 @@ def not_declared(contract: Contract, with_backward: bool) -> Iterator[str]:
         "other head sizes": limits.head_sizes is not None,
         "other page sizes": "paged" in contract.features
         and (limits.page_sizes is not None or limits.page_multiple > 1),
+        "other sizes of block": limits.block_sizes is not None,
         "other lengths than whole tiles": limits.query_multiple * limits.key_multiple > 1,
         "M that differs from N": limits.square,
         f"queries that do not stand at the {limits.alignment} of the keys": (
             limits.alignment != "any" and bool(contract.features & POSITIONED)
         ),
+        "a window with a right side": limits.window_sides == "left",
         "arrays that are not contiguous": limits.strides == "contiguous",
         "a last axis that is not contiguous": limits.strides == "rows",
         "rows that see no key": not limits.empty_rows,

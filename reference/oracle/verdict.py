@@ -56,7 +56,8 @@ def judge_result(
 
     Args:
         name: What the reason calls the array.
-        actual: (B, H, M, columns), or any shape if `is_log`.
+        actual: (B, H, M, columns). Without `output_of` any (..., rows, columns) will do, and if
+            `is_log` any shape.
         exact: Of the same shape.
         bound: Broadcasts to that shape.
         output_of: The problem and precision, if `actual` is their normalised output. Rows with wide
@@ -122,25 +123,27 @@ def _judge_rows(
 ) -> tuple[str, Array]:
     """Why a row fails as a whole, if one does, and the rows in which a gross error would pass."""
     axes = {"bhsd": (0, 1, 2), "bshd": (0, 2, 1), "thd": (2, 1)}[layout]  # of ours, in its order
-    actual, exact, bound = (operand(name, x.astype(F64), layout) for x in (actual, exact, bound))
+    actual, exact, bound = (x.astype(F64) for x in (actual, exact, bound))
+    if layout != "bhsd":
+        actual, exact, bound = (operand(name, x, layout) for x in (actual, exact, bound))
     finite = np.isfinite(exact)  # an infinity that is expected has been matched already
     error, exact = np.where(finite, actual - exact, 0), np.where(finite, exact, 0)
 
     # A row that cancels to almost nothing is measured against the other rows of its head.
-    own_size = np.linalg.norm(exact, axis=3)
-    gross = GROSS_ERROR * np.maximum(own_size, np.median(own_size, axis=2, keepdims=True))
+    own_size = np.linalg.norm(exact, axis=-1)
+    gross = GROSS_ERROR * np.maximum(own_size, np.median(own_size, axis=-1, keepdims=True))
     gross_error = gross[..., None] * _unit(exact)
     blind = np.where(
-        own_size > 0, ~(np.abs(gross_error) > bound).any(3), ~np.isfinite(bound).all(3)
+        own_size > 0, ~(np.abs(gross_error) > bound).any(-1), ~np.isfinite(bound).all(-1)
     )
 
-    wide = np.linalg.norm(bound, axis=3) > WIDE_BOUND * own_size
+    wide = np.linalg.norm(bound, axis=-1) > WIDE_BOUND * own_size
     wide &= own_size > 0
     if output_of is None or not wide.any():
         return "", in_layout(blind, layout)
     along_error, along_exact = reach(*output_of, np.stack([_unit(error), _unit(exact)]), wide)
     blind &= ~(along_exact < gross)
-    distance = np.linalg.norm(error, axis=3)
+    distance = np.linalg.norm(error, axis=-1)
     wrong = wide & (distance > along_error)
     if not wrong.any():
         return "", in_layout(blind, layout)

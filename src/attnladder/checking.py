@@ -19,7 +19,7 @@ from attnladder.adapters.adapted import Adapted
 from attnladder.isolation import isolated
 from attnladder.reference.core import arguments
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.core.formats import Array, DType, short_name
+from attnladder.reference.core.formats import E2M1, Array, DType, short_name
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle import untested
 from attnladder.reference.oracle.case import Case
@@ -64,10 +64,12 @@ def check(
         kernel: Called as `kernel(q, k, v, **options)`, in the layout bhsd and with the keywords
             of `attention`. `attnladder.adapters` wraps other signatures.
         dtype: Of Q, such as "f16" or `torch.bfloat16`.
-        kv_dtype: Of K and V, if it differs.
+        kv_dtype: Of K and V, if it differs. It may also be "int8" or "e2m1".
         features: What the kernel supports; it is given no other keyword. Any of "causal" and
             "window" (each with an int `past_len`), "batch_past_len", "gqa", "v_heads", "v_dim",
-            "kv_len", "paged", "mask", "bias", "softcap", "sinks", "scale", "descale" and "lse".
+            "kv_len", "paged", "mask", "bias", "softcap", "sinks", "scale", "descale" and "lse";
+            and for serving "varlen", "q_len", "alibi", "key_indices", "block_scales", "latent"
+            and "batch_invariant".
         precision: Where it rounds, or a preset's name, such as "iree". The default accepts any
             sound flash kernel with f32 logits and accumulation.
         limits: The sizes, alignment and strides that it takes.
@@ -264,7 +266,8 @@ def _subject(kernel: Kernel, backward: Any, arrays: str, *dtypes: DType) -> Subj
     function = kernel if backward is None else _backward_pass(kernel, backward, arrays)
     subject = Subject(function, foreign.converter(arrays), _as_array)
     for dtype in dtypes:  # JAX narrows float64 unless it is told not to
-        if subject.to_numpy(subject.from_numpy(np.zeros(1, dtype))).dtype != dtype:
+        is_lacking = dtype == E2M1 and arrays not in ("numpy", "jax")
+        if is_lacking or subject.to_numpy(subject.from_numpy(np.zeros(1, dtype))).dtype != dtype:
             raise ArgumentError(f"{arrays} arrays cannot hold {short_name(dtype)} here")
     return replace(subject, bshd=isinstance(kernel, Adapted) and kernel.bshd)
 
@@ -291,7 +294,7 @@ def _by_torch(
     with torch.enable_grad():
         leaves = [operand.detach().requires_grad_() for operand in (q, k, v)]
         out = _first(kernel(*leaves, **options))
-    filled = (lse == -math.inf) & (out != 0).any(3)
+    filled = _is_filled(out, lse)
     if filled.any():  # otherwise grad_out keeps its strides
         grad_out = grad_out * ~filled[..., None]
     return torch.autograd.grad(out, leaves, grad_out, materialize_grads=True)
@@ -301,8 +304,13 @@ def _by_jax(
     kernel: Kernel, grad_out: Any, q: Any, k: Any, v: Any, _: Any, lse: Any, **options: Any
 ) -> Any:
     out, pull_back = sys.modules["jax"].vjp(lambda *qkv: _first(kernel(*qkv, **options)), q, k, v)
-    filled = (lse == -math.inf) & (out != 0).any(3)
+    filled = _is_filled(out, lse)
     return pull_back((grad_out * ~filled[..., None]).astype(out.dtype))
+
+
+def _is_filled(out: Any, lse: Any) -> Any:
+    """The rows that see no key and are not 0. A packed call's lse has the heads first."""
+    return ((lse.T if out.ndim == 3 else lse) == -math.inf) & (out != 0).any(-1)
 
 
 def _first(returned: Any) -> Any:

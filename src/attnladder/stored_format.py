@@ -60,7 +60,7 @@ class StoredFormat:
         return cls(name, heads, dim, dtype, fixed, int(per_token))
 
     def store(self, value: Any, batch: int, layout: str) -> dict[str, Array]:
-        """New rows as (batch, heads, tokens, columns), by the name of the pool that each goes to."""
+        """New rows as (batch, heads, tokens, columns), by the name of the pool for each."""
         name, array = self.name, arguments.operand(self.name, value, layout)
         if array.shape != (batch, self.heads, array.shape[2], self.dim):
             batches = "" if layout == "thd" else f"a batch of {batch}, one for each request, and "

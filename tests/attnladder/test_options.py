@@ -60,7 +60,8 @@ def test_an_option_that_is_off_is_not_in_use():
 @pytest.mark.parametrize("rung", [name for name in RUNGS if name not in ("exact", "online")])
 def test_every_compiled_rung_refuses_a_new_format_by_name(rung, monkeypatch):
     new = np.dtype(ml_dtypes.float8_e3m4)
-    monkeypatch.setitem(formats.FORMATS, new, replace(formats.FORMATS[formats.E5M2], name="e3m4"))
+    for table in formats.FORMATS, formats.ALL_FORMATS:
+        monkeypatch.setitem(table, new, replace(table[formats.E5M2], name="e3m4"))
     q, k, v = ARRAYS
     with pytest.raises(al.RefusalError, match="it takes no e3m4"):
         al.attention(q, k, v.astype(np.float32).astype(new), rung=rung)

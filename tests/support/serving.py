@@ -24,7 +24,7 @@ class ServingCase:
     """`arrays` and `options` are the call. `sequences` has each one's rows, and its dense call."""
 
     def __init__(self, seed, *, dtype=F32, dim=None, forms=("pages",), most_queries=70):
-        """`forms` may have "pages", "lists", "scales" and "latent". Each is then used half the time."""
+        """`forms` may have "pages", "lists", "scales" and "latent". Each is used half the time."""
         self.rng = rng = np.random.default_rng(seed)
         self.uses = {form for form in forms if rng.random() < 0.5}
         lengths = [pick(rng, LENGTHS) for _ in range(rng.integers(1, 5))]

@@ -54,7 +54,7 @@ def writing(name: str, table: Array) -> Iterator[Launch]:
 
 
 def filling(name: str, size: int, value: float) -> Launch:
-    """The launch that fills `size` bytes at the address called `name` with an f32, or with zeros."""
+    """The launch that fills `size` bytes at the address called `name` with an f32, or zeros."""
     record = np.array([(0, size, value)], _FILL)
     blocks = min(size // (4 * _THREADS) + 1, _MOST_FILLING_BLOCKS)
     return Launch(_kernel("fill"), (blocks, 1), (Struct(record, {"to": name}),))

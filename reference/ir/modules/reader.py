@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from functools import partial
 from importlib import resources
@@ -30,7 +30,7 @@ _PRIVATE = re.compile(r"\S++\s++private\b")
 _FRONT_ENDS = ("torch.", "tm_tensor.", "stablehlo.", "chlo.", "onnx.")
 # These state what holds anyway, and nothing needs them.
 _REMARKS = ("torch.symbolic_int", "torch.bind_symbolic_shape", "torch.runtime.assert")
-KNOWN_OPS = OPS | translation.OPS
+KNOWN_OPS = ChainMap(OPS, translation.OPS)  # a view, so that it has any op that is added later
 _NUMBERED = re.compile(r"(.+)#([1-9][0-9]{0,8})")
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from attnladder.reference.core.formats import Array
-from attnladder.reference.core.options import OPTION_FEATURES
+from attnladder.reference.core.formats import CACHE_FORMATS, Array
+from attnladder.reference.core.options import BLOCK_SCALES, OPTION_FEATURES
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits
 from attnladder.reference.oracle.diagnosis import variants
@@ -41,6 +41,9 @@ def what_it_takes(
     if any(starts):
         yield f"it starts at {' and at '.join(filter(None, starts))}; no probe fails with fewer"
     yield from _most_queries(experiments, limits, smallest, failed)
+
+    if BLOCK_SCALES in case.features or case.k.dtype in CACHE_FORMATS or case.latent:
+        return  # new values would not suit the scales, the format, or V
 
     # Smaller heads change the values too, so they tell something only if the values do not matter.
     ordinary = [experiments.run(variants.with_ordinary_logits(case, seed)) for seed in DRAWS]

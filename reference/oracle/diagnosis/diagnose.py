@@ -38,6 +38,7 @@ _BAD_CALLS = {
     Fault.CRASHES: "the kernel crashes",
     Fault.HANGS: "the kernel hangs",
     **{fault: MISTAKES[fault].message for fault in (Fault.RAISES, Fault.MALFORMED, Fault.MODIFIES)},
+    Fault.VARIES: MISTAKES[Fault.VARIES].message,
 }
 _LIMITS_HINT = "if the kernel does not take such calls, say so with `limits` or `features`"
 _ARRAYS_HINT = "if the kernel does not take NumPy's arrays, name their library with `arrays`"

@@ -10,7 +10,15 @@ from attnladder.reference.core.formats import FORMATS, Array
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.mistakes import BACKWARD_MISTAKES, MISTAKES, Mistake
-from attnladder.reference.oracle.trial import Fault, Kernel, Trial, drifts, judge, result_names
+from attnladder.reference.oracle.trial import (
+    Fault,
+    Kernel,
+    Trial,
+    drifts,
+    judge,
+    result_names,
+    unpacked,
+)
 
 WITNESSES = 24  # how many failed trials, and how many passed ones, rival hypotheses are tried on
 SHORT_ROW = 512
@@ -55,9 +63,11 @@ class Hypothesis:
 
 def run_model(model: Kernel, case: Case) -> dict[str, Array]:
     """What one of our own NumPy kernels returns. They need none of a `Subject`'s precautions."""
-    returned = model(*case.operands.values(), **case.options)
+    operands, options = case.call
+    returned = model(*operands.values(), **options)
     values = returned if isinstance(returned, tuple) else (returned,)
-    return dict(zip(result_names(case), values, strict=True))
+    results = dict(zip(result_names(case), values, strict=True))
+    return unpacked(case, results)[0] if case.packed else results
 
 
 def wrong_results(trials: Sequence[Trial]) -> tuple[str, ...]:

@@ -7,10 +7,11 @@ from enum import StrEnum
 
 import numpy as np
 
-from attnladder.reference.core.formats import F32, F64, FORMATS, Array
-from attnladder.reference.core.options import OPTIONS
+from attnladder.reference.core.formats import F32, F64, Array
+from attnladder.reference.core.options import BLOCK_SCALES, OPTIONS
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.contract import FEATURES, Limits
+from attnladder.reference.oracle.probes.storing import store
 
 # Options.
 
@@ -21,8 +22,10 @@ def simpler(case: Case, limits: Limits) -> Iterator[tuple[str, Case]]:
     for name, keywords in FEATURES.items():
         needed_by_pages = name == "kv_len" and "page_table" in options
         if name in features and keywords and not needed_by_pages:
-            yield f"without {name}", _without(case, keywords)
-    if features & {"gqa", "v_heads"}:
+            yield f"without {name}", _without(case, name)
+    if "latent" in features:
+        yield "without latent, when V is a copy", replace(case, latent=False)
+    if features & {"gqa", "v_heads"} and not case.latent:
         heads = range(case.shape.heads)
         of_k, of_v = ([*map(read, heads)] for read in (case.problem.k_head, case.problem.v_head))
         ungrouped = case.select(heads=(heads, of_k, of_v))
@@ -48,16 +51,26 @@ def _with(case: Case, **options: object) -> Case:
     return replace(case, options={**case.options, **options})
 
 
-def _without(case: Case, keywords: tuple[str, ...]) -> Case:
+def _without(case: Case, feature: str) -> Case:
+    keywords, is_paged = {*FEATURES[feature]}, "page_table" in case.options
+    block_scales = FEATURES[BLOCK_SCALES] if BLOCK_SCALES in case.features else ()
+    if feature == "descale":
+        keywords -= {*block_scales}
+    if feature == "varlen":  # every sequence is then as long as the longest
+        case, keywords = replace(case, packed=False), {"q_len"} if is_paged else {"q_len", "kv_len"}
     options = {name: value for name, value in case.options.items() if name not in keywords}
     if not any(OPTIONS[name].needs_position for name in options.keys() & OPTIONS):
         options.pop("past_len", None)
-    if "page_table" not in keywords:
+    if feature != "paged":
         return replace(case, options=options)
-    table = case.options["page_table"]  # its pages are gathered into an ordinary cache
-    k, v = (pool.take(table, 0, mode="clip").swapaxes(1, 2) for pool in (case.k, case.v))
-    k, v = (pages.reshape(*pages.shape[:2], case.shape.keys, -1) for pages in (k, v))
-    return replace(case, k=k, v=v, options=options)
+
+    def gathered(pool: Array) -> Array:
+        """Its pages, as an ordinary cache."""
+        pages = pool.take(case.options["page_table"], 0, mode="clip").swapaxes(1, 2)
+        return np.asarray(pages.reshape(*pages.shape[:2], case.shape.keys, -1))
+
+    options |= {name: gathered(options[name]) for name in block_scales}
+    return replace(case, k=gathered(case.k), v=gathered(case.v), options=options)
 
 
 # Sizes.
@@ -120,9 +133,16 @@ def within(case: Case, limits: Limits) -> Case | None:
         return None
     if kv_len is not None and not limits.empty_rows and not np.all(kv_len):
         return None
+    if limits.window_sides == "left" and case.options.get("window", (0, None))[1] is not None:
+        return None
+    q_len = case.options.get("q_len", shape.queries)
+    if not np.any(q_len) or (case.latent and shape.k_heads > 1):
+        return None
+    if not limits.empty_rows and not np.all(q_len):
+        return None
     if limits.alignment == "any" or "past_len" not in case.options:
         return case
-    end = np.subtract(case.problem.kv_len or (shape.keys,) * shape.batch, shape.queries)
+    end = np.subtract(case.problem.kv_len or (shape.keys,) * shape.batch, q_len)
     past_len = (end * (limits.alignment == "end")).astype(np.int32)
     return _with(case, past_len=past_len if "batch_past_len" in case.features else int(past_len[0]))
 
@@ -141,7 +161,7 @@ def with_ordinary_logits(case: Case, seed: int, head_size: tuple[int, int] | Non
         padded = np.pad(case.v.astype(F32), [*3 * [(0, 0)], (0, -case.shape.v_dim % v_dim)])
         v = _stored(padded.reshape(*v.shape[:3], -1, v_dim).mean(3), like=v)
     grad_out = None if case.grad_out is None else case.grad_out.take(range(v_dim), 3, mode="wrap")
-    q, k = q.astype(case.q.dtype), k.astype(case.k.dtype)
+    q, k = q.astype(case.q.dtype), store(k, case.k.dtype)
     return replace(case, q=q, k=k, v=v, grad_out=grad_out, period=None)
 
 
@@ -153,11 +173,11 @@ def with_fresh_values(case: Case, rng: np.random.Generator) -> Case:
     per_head = {
         name: _stored(array * rng.uniform(0.7, 1.3, array.shape), like=array)
         for name, array in case.arrays.items()
-        if name in (*FEATURES["descale"], *FEATURES["sinks"])
+        if name in (*FEATURES["descale"], *FEATURES["sinks"]) and array.ndim < 4 and not case.latent
     }
     return replace(_with(case, **per_head), k=_stored(k, like=case.k), v=v, period=None)
 
 
 def _stored(values: Array, like: Array) -> Array:
-    largest = FORMATS[like.dtype].largest
-    return np.where(np.isinf(values), values, values.clip(-largest, largest)).astype(like.dtype)
+    """Unlike `store`, this keeps an infinite sink."""
+    return np.where(np.isinf(values), values, store(values, like.dtype)).astype(like.dtype)

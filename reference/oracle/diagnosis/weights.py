@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnladder.reference.core.formats import F64, Array
+from attnladder.reference.core.formats import ALL_FORMATS, F64, Array
 from attnladder.reference.exact import score_matrix
 from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.diagnosis.clues import RUNS_SHOWN, listed, runs_of, shown
@@ -45,7 +45,10 @@ def read_out(experiments: Experiments, smallest: Trial, with_all_keys: Trial) ->
         case, wrong = trial.case, trial.wrong()
         index = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)[:3]))
         # With Q = 0 the weights are equal, so no key is too light to be missed.
-        for how, variant in (" and Q = 0", replace(case, q=np.zeros_like(case.q))), ("", case):
+        variants = {" and Q = 0": replace(case, q=np.zeros_like(case.q))}
+        if not case.latent:  # where V is part of K, it would change the logits
+            variants[""] = case
+        for how, variant in variants.items():
             row = _read_row(experiments, variant, index)
             if row is None:
                 return
@@ -65,19 +68,21 @@ def _read_row(experiments: Experiments, case: Case, index: tuple[int, ...]) -> _
     calls = min(max(ALLOWANCE // 2 // case.cost, 1), MOST_CALLS)
     width = -(-keys // (calls * columns))
     options = dict(case.options)
-    if "v_descale" in options:  # the kernel may require it, and the weights must not carry it
-        options["v_descale"] = np.ones_like(options["v_descale"])
+    # The kernel may require V's scale, and the weights must not carry it.
+    for name in options.keys() & {"v_descale", "k_descale" if case.latent else "v_descale"}:
+        options[name] = np.ones_like(options[name])
+    one = ONE if ALL_FORMATS[case.v.dtype].largest > ONE else 4
     column_of_row = _key_of_each_row(case, index[0]) // width
     parts = []
     for first in range(0, -(-keys // width), columns):
         one_hot = column_of_row[..., None] == first + np.arange(columns)
-        v = np.broadcast_to((ONE * one_hot).astype(case.v.dtype), case.v.shape)
+        v = np.broadcast_to((one * one_hot).astype(case.v.dtype), case.v.shape)
         trial = experiments.run(replace(case, v=v, options=options, statistical=False))
         if trial is None or not trial.results:
             return None
         expected = trial.case.expected
         arrays = trial.results["out"], expected.out, expected.out_bound
-        parts.append([*(x[index] / ONE for x in arrays), trial.wrong("out")[index]])
+        parts.append([*(x[index] / one for x in arrays), trial.wrong("out")[index]])
     return _Row(
         index, width, *(np.concatenate(x)[: -(-keys // width)] for x in zip(*parts, strict=True))
     )

@@ -17,6 +17,7 @@ from attnladder.reference.oracle.mistakes import (
     logits,
     masks,
     rounding,
+    serving,
     softmax,
 )
 from attnladder.reference.oracle.mistakes.flash_backward import FORWARD_ONLY, backward_of
@@ -37,7 +38,9 @@ def _repeated_in_backward() -> Iterator[Mistake]:
             yield replace(each, _model=backward_of(each._model))
 
 
-MISTAKES = MappingProxyType(_defined_in(masks, addressing, logits, softmax, rounding, calls))
+MISTAKES = MappingProxyType(
+    _defined_in(masks, addressing, logits, softmax, rounding, calls, serving)
+)
 BACKWARD_MISTAKES = MappingProxyType(
     _defined_in(gradients) | {each.name: each for each in _repeated_in_backward()}
 )

@@ -43,9 +43,9 @@ class StaleState(Flash):
 
 @mistake("strides are mishandled: the same values pass when contiguous", evidence="behaviour")
 class StridesIgnored(Flash):
-    def load(self, name: str) -> Array:
-        stored: Array = getattr(self.problem, name)
-        return stored.ravel("K").reshape(stored.shape).astype(self.working)
+    def stored(self, name: str) -> Array:
+        stored = super().stored(name)
+        return stored.ravel("K").reshape(stored.shape)
 
 
 @mistake("offsets overflow 32 bits: what lies 2**31 elements in is misread", evidence="behaviour")

@@ -1,6 +1,7 @@
 """`Flash`: a sound flash kernel in NumPy, cut into steps so that a mistake can replace one.
 
-It works on all batches and heads at once, so arrays are (B, H, M or N, ...) throughout.
+It works on all batches and heads at once, so arrays are (B, H, M or N, ...) throughout. Packed
+sequences are padded as they are loaded, and packed again at the end.
 """
 
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 
 from attnladder.reference.core.formats import F32, F64, Array, round_to, store_as
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.core.scores import cap, finite_or_zero
-from attnladder.reference.problem import Problem
+from attnladder.reference.core.scores import cap, chosen, finite_or_zero
+from attnladder.reference.oracle.packing import BY_KEY
+from attnladder.reference.problem import Problem, times_block_scales
 
 
 class Flash:
@@ -21,13 +23,17 @@ class Flash:
         vars(self).update(settings)
 
     def __call__(self, q: Any, k: Any, v: Any, *, return_lse: bool = False, **options: Any) -> Any:
-        self.problem = problem = Problem(q, k, v, **options)
-        self.precision = self.rounding(self.declared).resolve(problem)
-        self.working = F64 if self.precision.accumulator == F64 else F32
+        self.take(q, k, v, options)
         with np.errstate(all="ignore"):
             out, lse = self.attend()
-            out = self.store(out)
-        return (out, lse.astype(self.working)) if return_lse else out
+            lse = np.where(self.valid_rows()[..., 0], lse, -np.inf).astype(self.working)
+            out = self.packed("out", self.store(out))
+        return (out, self.packed("lse", lse)) if return_lse else out
+
+    def take(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> None:
+        self.options, self.problem = options, Problem(q, k, v, **options)
+        self.precision = self.rounding(self.declared).resolve(self.problem)
+        self.working = F64 if self.precision.accumulator == F64 else F32
 
     def attend(self) -> tuple[Array, Array]:
         problem = self.problem
@@ -61,8 +67,43 @@ class Flash:
 
     # Reading the operands.
 
+    def stored(self, name: str) -> Array:
+        return np.asarray(getattr(self.problem, name))
+
+    def block_scales(self, name: str, scales: Array) -> Array:
+        return scales
+
     def load(self, name: str) -> Array:
-        return np.asarray(getattr(self.problem, name).astype(self.working))
+        values = self.stored(name).astype(self.working)
+        if (scales := getattr(self.problem, f"{name}_scales", None)) is not None:
+            values = times_block_scales(values, self.block_scales(name, scales), self.working)
+        return self.padded(name, values)
+
+    def starts(self, name: str) -> Array:
+        """(B,): the row of "q" or "k" at which each packed sequence starts."""
+        bands = self.problem.bands
+        return np.array([band.q_start if name == "q" else band.kv_start for band in bands])
+
+    def padded(self, name: str, array: Array) -> Array:
+        """From (1, heads, tokens, ...), if it is packed. The padding is whatever comes next."""
+        problem, by_key = self.problem, name in BY_KEY
+        if not problem.is_packed or (by_key and problem.page_table is not None):
+            return array
+        starts, longest = self.starts("qk"[by_key]), problem.keys if by_key else problem.queries
+        return array[0].take(starts[:, None] + np.arange(longest), 1, mode="clip").swapaxes(0, 1)
+
+    def packed(self, name: str, result: Array) -> Array:
+        """A result in the caller's layout."""
+        problem, by_key = self.problem, name in BY_KEY
+        if not problem.is_packed:
+            return result
+        tokens = (problem.k if by_key else problem.q).shape[2]
+        shape = result.shape[1], tokens, *result.shape[3:]
+        whole = np.full(shape, -np.inf if name == "lse" else 0, result.dtype)
+        for own, band in zip(result, problem.bands, strict=True):
+            count = band.kv_len if by_key else band.q_len
+            whole[:, (band.kv_rows if by_key else band.q_rows)(range(count))] = own[:, :count]
+        return whole if name == "lse" else whole.swapaxes(0, 1)
 
     def page_table(self) -> Array:
         return np.asarray(self.problem.page_table)
@@ -92,7 +133,13 @@ class Flash:
     # Which keys a query sees. Lengths are (B, 1, 1, 1).
 
     def kv_len(self) -> Array:
-        return np.reshape(self.problem.kv_len or self.problem.keys, (-1, 1, 1, 1))
+        return np.reshape([band.kv_len for band in self.problem.bands], (-1, 1, 1, 1))
+
+    def q_len(self) -> Array:
+        return np.reshape([band.q_len for band in self.problem.bands], (-1, 1, 1, 1))
+
+    def valid_rows(self) -> Array:
+        return np.asarray(np.arange(self.problem.queries)[:, None] < self.q_len())
 
     def past_len(self) -> Array:
         return np.reshape(self.problem.past_len, (-1, 1, 1, 1))
@@ -113,9 +160,18 @@ class Flash:
     def mask(self) -> Array:
         return np.asarray(self.problem.mask)
 
+    def lists(self) -> Array:
+        """`key_indices`, in the caller's order."""
+        return np.asarray(self.options["key_indices"])
+
     def band(self) -> Array:
         problem, keys = self.problem, self.columns()
         visible: Array = np.arange(problem.keys) < self.kv_len()
+        if problem.is_ragged:
+            visible = visible & self.valid_rows()
+        if problem.key_indices is not None:
+            marks = chosen(self.lists(), range(problem.keys))
+            visible = visible & marks.take(self.heads_read("k"), 1, mode="clip")
         if problem.causal:
             visible = visible & (keys <= self.last_causal_key())
         if problem.window:
@@ -144,8 +200,17 @@ class Flash:
     def bias(self) -> Array:
         return np.asarray(0 if self.problem.bias is None else self.problem.bias, self.working)
 
+    def slopes(self) -> Array:
+        return np.asarray(self.problem.alibi)[..., None, None]
+
+    def distances(self) -> Array:
+        return np.asarray(abs(np.arange(self.problem.keys) - self.rows() - self.past_len()))
+
     def logits(self, visible: Array) -> Array:
-        return np.where(visible, self.capped(self.scores()) + self.bias(), -np.inf)
+        logits = self.capped(self.scores()) + self.bias()
+        if self.problem.alibi is not None:
+            logits = logits - (self.slopes() * self.distances()).astype(self.working)
+        return np.where(visible, logits, -np.inf)
 
     # The online softmax.
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.core.formats import F32, F64, Array, round_to
+from attnladder.reference.core.formats import Array, round_to
 from attnladder.reference.core.scores import finite_or_zero
 from attnladder.reference.oracle.mistakes.flash import Flash
-from attnladder.reference.problem import Problem
 
 # The steps of `Flash` that only the forward pass has.
 FORWARD_ONLY = frozenset(
@@ -24,15 +23,19 @@ class FlashBackward(Flash):
     def __call__(  # type: ignore[override]
         self, grad_out: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, **options: Any
     ) -> tuple[Array, ...]:
-        self.problem = problem = Problem(q, k, v, **options)
-        self.precision = self.rounding(self.declared).resolve(problem)
-        self.working = F64 if self.precision.accumulator == F64 else F32
+        self.take(q, k, v, options)
+        if self.problem.is_packed:
+            grad_out, out = (self.padded("q", x.swapaxes(0, 1)[None]) for x in (grad_out, out))
+            lse = self.padded("q", lse[None])
         self.grad_out, self.out, self.given_lse = (
             array.astype(self.working) for array in (grad_out, out, lse)
         )
         with np.errstate(all="ignore"):
-            gradients = self.differentiate()
-            return tuple(gradients[name].astype(getattr(problem, name).dtype) for name in "qkv")
+            found = self.differentiate()
+            return tuple(
+                self.packed(name, found[name].astype(getattr(self.problem, name).dtype))
+                for name in "qkv"
+            )
 
     def differentiate(self) -> dict[str, Array]:
         problem = self.problem
@@ -81,7 +84,8 @@ class FlashBackward(Flash):
 
     def over_group(self, name: str, of_each_head: Array) -> Array:
         """From (B, H, N, dim) to the operand's own heads."""
-        total = np.zeros(getattr(self.problem, name).shape, self.working)
+        batch, _, *rest = of_each_head.shape
+        total = np.zeros((batch, getattr(self.problem, name).shape[1], *rest), self.working)
         for head, read in enumerate(self.heads_read(name)):
             total[:, read] += of_each_head[:, head]
         return total

@@ -20,7 +20,7 @@ class CausalTopLeft(Flash):
 @mistake("causal is aligned bottom-right, whatever past_len says", "causal")
 class CausalBottomRight(Flash):
     def last_causal_key(self) -> Array:
-        return np.asarray(self.rows() + self.kv_len() - self.problem.queries)
+        return np.asarray(self.rows() + self.kv_len() - self.q_len())
 
 
 @mistake("causal is aligned bottom-right to the whole cache, not to kv_len", "causal", "kv_len")

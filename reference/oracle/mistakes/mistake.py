@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Literal
 
-from attnladder.reference.core.formats import FORMATS, DType, float_dtype
+from attnladder.reference.core.formats import FORMATS, DType, cache_dtype
 from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.trial import Kernel
 
@@ -67,7 +67,7 @@ def mistake(
 
     def wrap(model: type[Flash]) -> Mistake:
         name = re.sub(r"(?<!^)(?=[A-Z])", "_", model.__name__).lower()
-        applies = tuple(map(float_dtype, dtypes))
+        applies = tuple(map(cache_dtype, dtypes))
         return Mistake(name, features, applies, message, model, variants, evidence)
 
     return wrap

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from attnladder.reference.core.formats import (
+    ALL_FORMATS,
     BF16,
     E4M3FN,
     E4M3FNUZ,
@@ -138,16 +139,16 @@ class Truncation(Flash):
 @mistake("subnormal inputs are read as zero", dtypes=(F16, *FP8))
 class SubnormalsFlushed(Flash):
     def load(self, name: str) -> Array:
-        format, values = FORMATS[getattr(self.problem, name).dtype], super().load(name)
-        return np.where(np.abs(values) < format.underflow / format.roundoff, 0, values)
+        format, values = ALL_FORMATS[getattr(self.problem, name).dtype], super().load(name)
+        return np.where(np.abs(values) < format.underflow / (format.roundoff or 1), 0, values)
 
 
 class _Misread(Flash):
     read_as: DType
 
-    def load(self, name: str) -> Array:
-        stored: Array = getattr(self.problem, name)
-        return (stored.view(self.read_as) if stored.dtype in FP8 else stored).astype(self.working)
+    def stored(self, name: str) -> Array:
+        stored = super().stored(name)
+        return stored.view(self.read_as) if stored.dtype in FP8 else stored
 
 
 @mistake("FP8 bytes are read as fnuz: values are halved, and 0x80 is NaN", dtypes=(E4M3FN,))

@@ -10,6 +10,7 @@ from attnladder.reference.oracle.probes.backward import is_affordable, own_probe
 from attnladder.reference.oracle.probes.covering import covering_probes
 from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.reference.oracle.probes.families import family_probes
+from attnladder.reference.oracle.probes.serving import serving_probes
 from attnladder.reference.oracle.probes.shapes import asked_probes, model_probes
 
 __all__ = ["asked_probes", "backward_recipes", "recipes", "with_grad_out"]
@@ -19,6 +20,7 @@ def recipes(contract: Contract, seed: int) -> list[Recipe]:
     """Every probe of ours that suits the contract: first the light ones, then the heavy."""
     ours = [
         *family_probes(contract, seed),
+        *serving_probes(contract),
         *stride_probes(contract),
         *covering_probes(contract, seed),
         *model_probes(contract),

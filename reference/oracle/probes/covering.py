@@ -150,7 +150,10 @@ def _recipe(
         common = "contiguous", "bshd", "sliced"
         allowed = [each for each in common if contract.limits.strides in LAYOUTS[each]]
         strides = {operand: _pick(allowed, rng) for operand in "qkv"}
-    recipe = Recipe(name, queries, keys, (many_at_once,), uses, row["past"], row["batch"], heads)
+    batch = row["batch"] + ("varlen" in uses or "varlen" in contract.limits.always)
+    if batch > row["batch"] and "kv_len" in uses:
+        uses["kv_len"] = (-(-keys // 9), *uses["kv_len"])
+    recipe = Recipe(name, queries, keys, (many_at_once,), uses, row["past"], batch, heads)
     return replace(recipe, dim=dim, v_dim=v_dim, lse=row["return lse"], strides=strides)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from attnladder.reference.core.formats import F16, F32, FORMATS, FP8, Array
+from attnladder.reference.core.formats import ALL_FORMATS, F16, F32, FORMATS, FP8, Array
 from attnladder.reference.oracle.probes.draft import Draft, Pattern
 
 # V chosen so that the output is the weights.
@@ -144,7 +144,7 @@ def spike(height: float, place: float) -> Pattern:
 def _roomy(draft: Draft) -> float:
     """A large value that V and the output can hold, whatever the descale."""
     dtype = draft.precision.output or (F16 if draft.contract.dtype in FP8 else draft.contract.dtype)
-    return min(FORMATS[draft.contract.kv_dtype].largest / 4, FORMATS[dtype].largest / 4, 1e12)
+    return min(ALL_FORMATS[draft.contract.kv_dtype].largest / 4, FORMATS[dtype].largest / 4, 1e12)
 
 
 def huge_values(draft: Draft) -> None:
@@ -153,13 +153,15 @@ def huge_values(draft: Draft) -> None:
 
 def tiny_values(draft: Draft) -> None:
     """Subnormal in f16 and FP8, and far below those in the wider formats."""
-    format = FORMATS[draft.contract.kv_dtype]
-    draft.v *= max(format.underflow / format.roundoff / 2, 1e-12)
+    format = ALL_FORMATS[draft.contract.kv_dtype]
+    draft.v *= max(format.underflow / (format.roundoff or 0.25) / 2, 1e-12)
 
 
 def lopsided(draft: Draft) -> None:
     """A large Q and a small K, with the usual product."""
-    largest = min(FORMATS[draft.contract.dtype].largest, FORMATS[draft.contract.kv_dtype].largest)
+    largest = min(
+        FORMATS[draft.contract.dtype].largest, ALL_FORMATS[draft.contract.kv_dtype].largest
+    )
     factor = 2.0 ** min(math.floor(math.log2(largest / 6)), 20)
     draft.q *= factor
     draft.k /= factor
@@ -175,7 +177,8 @@ def zeros(draft: Draft) -> None:
 def quantised(draft: Draft) -> None:
     """As a quantiser leaves them: the values fill FP8's range, and the descales are small."""
     for name in "qkv":
-        if f"{name}_descale" in draft.options:
+        is_spread = name != "q" and draft.contract.kv_dtype not in FORMATS  # by the draft itself
+        if f"{name}_descale" in draft.options and not is_spread:
             getattr(draft, name)[...] *= 48
             draft.options[f"{name}_descale"] /= 48
 

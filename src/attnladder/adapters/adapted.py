@@ -35,10 +35,13 @@ class Adapted:
     """The kernel's own layout has the length before the heads."""
     limits: Mapping[str, Any] = field(default_factory=dict)
     """The library's own `Limits`, which hold wherever the caller of `check` states none."""
+    takes: tuple[str, ...] = ()
+    """The keywords that `call` collects with `**`."""
 
     @cached_property
     def keywords(self) -> frozenset[str]:
-        return frozenset(inspect.signature(self.call).parameters) - {"q", "k", "v"}
+        named = inspect.signature(self.call).parameters.keys() - {"q", "k", "v", "options"}
+        return frozenset({*named, *self.takes})
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -51,13 +54,17 @@ class Adapted:
         if beyond := options.keys() - self.keywords:
             raise ArgumentTypeError(f"{self.signature} takes no {' or '.join(sorted(beyond))}")
         if past_len is not None:
-            end = np.subtract(foreign.to_numpy(options.get("kv_len", k.shape[2])), q.shape[2])
+            end = _lengths(options, "k", k) - _lengths(options, "q", q)
             if np.any(foreign.to_numpy(past_len) != (end if self.alignment == "end" else 0)):
                 raise RefusalError(f"{self.signature} cannot express past_len={past_len}")
         return self.call(q, k, v, **options)
 
     def fit(self, contract: "Contract") -> "Contract":
         """The contract, with the library's limits and its way of placing the queries."""
+        always = self.limits.get("always", ())
+        contract = replace(contract, features=contract.features.union(always))
+        if "paged" in always:
+            contract = replace(contract, features=contract.features | {"kv_len"})
         if beyond := contract.features - set(self.features):
             raise RefusalError(
                 f"{self.signature} has no way to ask for {', '.join(sorted(beyond))}; "
@@ -77,7 +84,16 @@ class Adapted:
         }
         if stated.page_sizes:  # the caller has said which pages the kernel takes
             defaults.pop("page_multiple", None)
+        defaults["always"] = tuple(dict.fromkeys([*self.limits.get("always", ()), *stated.always]))
         return replace(stated, alignment=self.alignment, **defaults)
+
+
+def _lengths(options: dict[str, Any], operand: str, array: Any) -> Any:
+    """Each sequence's count of queries or of keys."""
+    if (starts := options.get(f"cu_seqlens_{operand}")) is not None:
+        return np.diff(foreign.to_numpy(starts))
+    stated = options.get("kv_len") if operand == "k" else None
+    return np.asarray(array.shape[2] if stated is None else foreign.to_numpy(stated))
 
 
 def host_arrays(**values: Any) -> dict[str, Any]:

@@ -1,24 +1,18 @@
-"""FlashAttention 2's `flash_attn_func` and `flash_attn_with_kvcache`.
+"""FlashAttention 2's `flash_attn_func`, `flash_attn_varlen_func` and `flash_attn_with_kvcache`.
 
 Arrays are (batch, length, heads, dim). The last query stands at the last key, -1 or None leaves a
-side of the window open, and the lse of a row that sees no key is +inf.
+side of the window open, and the lse of a row that sees no key is +inf. `lse_shift` has one more.
 """
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from attnladder import foreign, frameworks
+from attnladder import foreign
 from attnladder.adapters.adapted import (
-    Adapted,
-    Kernel,
-    given,
     host_arrays,
     in_library_of,
-    negative_sides,
     open_sides,
     refuse_dropout,
     same_dtype,
@@ -27,12 +21,8 @@ from attnladder.adapters.adapted import (
 from attnladder.api import attention
 from attnladder.reference.core import arguments, sequences
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
-from attnladder.reference.core.formats import F32, F64, Array
+from attnladder.reference.core.formats import F64, Array
 from attnladder.reference.problem import Problem
-
-_SHAPES = "gqa", "v_dim", "batch_past_len"
-# FlashAttention 2 copies a Q, K or V whose last axis is not contiguous, but refuses such a cache.
-_KVCACHE_LIMITS = {"page_multiple": 256, "strides": "rows"}
 
 
 def flash_attn_func(
@@ -52,16 +42,61 @@ def flash_attn_func(
 ) -> Any:
     """Returns `out`, or with `return_attn_probs` `(out, lse, None)`: there is no dropout mask."""
     refuse_dropout(dropout_p)
-    out, lse = _attend(
-        **trainable_arrays(q=q, k=k, v=v, alibi_slopes=alibi_slopes),
-        scale=softmax_scale,
-        causal=causal,
-        window=open_sides("window_size", window_size),
-        softcap=softcap,
-        rung=rung,
-    )
-    out = in_library_of(q, out)
-    return (out, in_library_of(q, lse), None) if return_attn_probs else out
+    arrays = trainable_arrays(q=q, k=k, v=v, alibi=alibi_slopes)
+    options = _options(softmax_scale, causal, window_size, softcap)
+    out, lse = _attend(**arrays, **options, layout="bshd", rung=rung)
+    if not return_attn_probs:
+        return in_library_of(q, out)
+    keys = arrays["k"].shape[1]
+    lse = _their_lse(lse, arrays["alibi"], options, keys, np.arange(keys - lse.shape[2], keys))
+    return in_library_of(q, out), in_library_of(q, lse), None
+
+
+def flash_attn_varlen_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: arguments.Window | None = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Any = None,
+    *,
+    rung: str = "auto",
+) -> Any:
+    """The same for packed sequences. With a `block_table`, `cu_seqlens_k` only gives lengths."""
+    refuse_dropout(dropout_p)
+    q_starts = _offsets("q", cu_seqlens_q, max_seqlen_q)
+    k_starts = _offsets("k", cu_seqlens_k, max_seqlen_k)
+    arrays = trainable_arrays(q=q, k=k, v=v, alibi=alibi_slopes, page_table=block_table)
+    options = _options(softmax_scale, causal, window_size, softcap)
+    keys = {"cu_seqlens_k": k_starts} if block_table is None else {"kv_len": np.diff(k_starts)}
+    out, lse = _attend(**arrays, **options, **keys, cu_seqlens_q=q_starts, layout="thd", rung=rung)
+    if not return_attn_probs:
+        return in_library_of(q, out)
+    places = packed_positions(q_starts, np.diff(k_starts), lse.shape[1])
+    lse = _their_lse(lse, arrays["alibi"], options, int(max_seqlen_k), *places)
+    return in_library_of(q, out), in_library_of(q, lse), None
+
+
+def _offsets(operand: str, cu_seqlens: Any, max_seqlen: Any) -> Array:
+    name = f"cu_seqlens_{operand}"
+    starts = np.array(sequences.offsets(name, host_arrays(**{name: cu_seqlens})[name]))
+    lengths = np.diff(starts)
+    if lengths.max(initial=0) > max_seqlen:  # FlashAttention would leave rows out
+        raise ArgumentError(
+            f"max_seqlen_{operand} is {int(max_seqlen)}, but by {name} sequence "
+            f"{lengths.argmax()} has {lengths.max()}"
+        )
+    return starts
 
 
 def flash_attn_with_kvcache(
@@ -88,7 +123,7 @@ def flash_attn_with_kvcache(
     rung: str = "auto",
 ) -> Any:
     """Append `k` and `v` to the caches in place, then attend. `num_splits` changes nothing."""
-    inputs = host_arrays(q=q, k=k_cache, v=v_cache, alibi_slopes=alibi_slopes)
+    inputs = host_arrays(q=q, k=k_cache, v=v_cache, alibi=alibi_slopes)
     new_k, new_v, cos, sin = host_arrays(
         k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin
     ).values()
@@ -117,20 +152,18 @@ def flash_attn_with_kvcache(
     kv_len = capacity if kv_len is None else kv_len
     kv_len = np.array(sequences.valid_counts("cache_seqlens", kv_len, [capacity] * batch, "keys"))
     options = {
-        "scale": softmax_scale,
-        "causal": causal,
-        "window": open_sides("window_size", window_size),
-        "softcap": softcap,
+        **_options(softmax_scale, causal, window_size, softcap),
+        "layout": "bshd",
         "page_table": table,
         "kv_len": kv_len if k is None else kv_len + k.shape[1],
     }
+    starts = arguments.per_batch("cache_leftpad", 0 if leftpad is None else leftpad, batch)
     if leftpad is not None:
-        starts = arguments.per_batch("cache_leftpad", leftpad, batch)
         options["mask"] = np.arange(capacity) >= np.reshape(starts, (-1, 1, 1, 1))
 
     if k is not None:
         # Nothing is written until the call is known to be valid.
-        Problem(inputs["q"], inputs["k"], inputs["v"], layout="bshd", past_len="end", **options)
+        Problem(**inputs, past_len="end", **options)
         for name, new, cache in ("k", new_k, inputs["k"]), ("v", new_v, inputs["v"]):
             shape = (batch, k.shape[1], *cache.shape[2:])
             if new.shape != shape or new.dtype != cache.dtype:
@@ -151,61 +184,59 @@ def flash_attn_with_kvcache(
         inputs.update(k=foreign.to_numpy(k_cache)[used], v=foreign.to_numpy(v_cache)[used])
 
     out, lse = _attend(**inputs, **options, rung=rung)
-    out = foreign.like(q, out)
-    return (out, foreign.like(q, lse)) if return_softmax_lse else out
+    if not return_softmax_lse:
+        return foreign.like(q, out)
+    positions = (options["kv_len"] - starts)[:, None] + np.arange(-queries, 0)
+    lse = _their_lse(lse, inputs["alibi"], options, capacity, positions)
+    return foreign.like(q, out), foreign.like(q, lse)
 
 
-def _attend(
-    q: Any, k: Any, v: Any, alibi_slopes: Any, rung: str, **options: Any
-) -> tuple[Any, Any]:
-    options.update(layout="bshd", past_len="end")
-    if alibi_slopes is not None:
-        arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes}
-        if frameworks.following(arrays) is not None:
-            options["bias"] = _dense_alibi(alibi_slopes, q, k)
-        else:
-            on_host = host_arrays(**arrays)
-            slopes = arguments.real_array("alibi_slopes", on_host.pop("alibi_slopes"))
-            options["bias"] = _alibi(slopes, Problem(**on_host, **options))
+def _options(scale: Any, causal: bool, window_size: Any, softcap: Any) -> dict[str, Any]:
+    window = open_sides("window_size", window_size)
+    return {"scale": scale, "causal": causal, "window": window, "softcap": softcap}
+
+
+def _attend(q: Any, k: Any, v: Any, rung: str, **options: Any) -> Any:
     out_dtype = same_dtype(q, rung)
-    out, lse = attention(q, k, v, **options, out_dtype=out_dtype, return_lse=True, rung=rung)
-    return out, foreign.namespace(lse).where(lse == -math.inf, math.inf, lse)
+    return attention(
+        q, k, v, **options, past_len="end", out_dtype=out_dtype, return_lse=True, rung=rung
+    )
 
 
-def _check_slopes(slopes: Any, batch: int, heads: int) -> None:
-    if tuple(slopes.shape) != ((heads,) if slopes.ndim == 1 else (batch, heads)):
-        raise ArgumentError(
-            f"alibi_slopes has shape {tuple(slopes.shape)}; it must be (heads,) or (batch, heads)"
-        )
+def _their_lse(lse: Any, slopes: Any, *where: Any) -> Any:
+    lse = lse + lse_shift(lse, slopes, *where)
+    return foreign.namespace(lse).where(lse == -math.inf, math.inf, lse)
 
 
-def _dense_alibi(slopes: Any, q: Any, k: Any) -> Any:
-    """The bias of `_alibi` in PyTorch or JAX, where no view can step backwards."""
-    if q.ndim != 4 or k.ndim != 4:
-        raise ArgumentError("q and k each need 4 axes: (batch, length, heads, dim)")
-    (batch, queries, heads, _), keys = q.shape, k.shape[1]
-    _check_slopes(slopes, batch, heads)
-    is_torch = foreign.library_of(q) == "torch"
-    library = foreign.namespace(q) if is_torch else sys.modules["jax"].numpy
-    place = {"device": q.device} if is_torch else {}
-    if isinstance(slopes, np.ndarray):
-        slopes = library.asarray(slopes, **place)
-    ahead = library.arange(keys, **place) - library.arange(keys - queries, keys, **place)[:, None]
-    return -slopes[..., None, None] * library.asarray(abs(ahead), dtype=library.float32)
+def lse_shift(
+    lse: Any,
+    slopes: Any,
+    options: dict[str, Any],
+    keys: int,
+    positions: Array,
+    owners: Array | None = None,
+) -> Any:
+    """What FlashAttention 2 adds to each row's lse.
 
-
-def _alibi(slopes: Array, problem: Problem) -> Array | None:
-    """The ALiBi bias, `-slope * abs(j - (i + past_len))`, as (batch, heads, queries, keys).
-
-    It depends only on `j - i`. So each head needs one line of numbers, and each query's row is a
-    window of that line, one step to the left of the row before.
+    Its causal kernel adds `slope * j` for ALiBi, which is ours plus the slope times the query's
+    position. `positions` is (M,) or (B, M), or if packed (tokens,), with `owners` their sequences.
     """
-    _check_slopes(slopes, problem.batch, problem.heads)
-    if not problem.queries:
-        return None
-    ahead = np.arange(1 - problem.queries, problem.keys) - np.reshape(problem.past_len, (-1, 1, 1))
-    line = (-slopes[..., None] * np.abs(ahead)).astype(F64 if problem.needs_float64 else F32)
-    return sliding_window_view(line, problem.keys, axis=2)[:, :, ::-1]
+    left, right = options["window"] or (None, None)
+    is_causal = (options["causal"] or right == 0) and (left is None or left >= keys)
+    if slopes is None or not is_causal:
+        return 0
+    library = foreign.namespace(lse)
+    place = {"device": lse.device} if foreign.library_of(lse) == "torch" else {}
+    slopes, positions = (library.asarray(x, dtype=lse.dtype, **place) for x in (slopes, positions))
+    if owners is not None and slopes.ndim == 2:
+        return slopes[library.asarray(owners, **place)].T * positions
+    return slopes[..., None] * positions[..., None, :]
+
+
+def packed_positions(q_starts: Array, kv_len: Array, tokens: int) -> tuple[Array, Array]:
+    """Where each token stands among its sequence's keys, and which sequence that is."""
+    owners = np.searchsorted(q_starts[1:-1], np.arange(tokens), side="right")
+    return np.arange(tokens) + (kv_len - q_starts[1:])[owners], owners
 
 
 def _rotate(x: Array, cos: Array, sin: Array, positions: Array, interleaved: bool) -> Array:
@@ -241,75 +272,3 @@ def _append(caches: Any, entries: Any, positions: Array, table: Any) -> None:
                 "a JAX array cannot be updated in place: append k and v yourself"
             )
         cache[foreign.like(cache, pages), foreign.like(cache, slots)] = new
-
-
-def from_flash_attn_func(kernel: Kernel) -> Adapted:
-    """Wrap a kernel with the signature of `flash_attn_func` for `check`."""
-
-    def call(
-        q: Any,
-        k: Any,
-        v: Any,
-        *,
-        causal: bool = False,
-        window: Any = None,
-        softcap: float | None = None,
-        scale: float | None = None,
-        return_lse: bool = False,
-    ) -> Any:
-        options = _keywords(causal, window, softcap, scale)
-        options |= given(return_attn_probs=return_lse or None)
-        return _call_in_bshd(kernel, q, k, v, options, return_lse)
-
-    return Adapted(call, "flash_attn_func", _SHAPES, "end", bshd=True)
-
-
-def from_flash_attn_with_kvcache(kernel: Kernel, *, library_limits: bool = True) -> Adapted:
-    """Wrap a kernel with the signature of `flash_attn_with_kvcache` for `check`.
-
-    It is probed within FlashAttention 2's limits: pages in multiples of 256 keys, and a contiguous
-    last axis. `check`'s own `limits` override each, and `library_limits=False` lifts both.
-    """
-
-    def call(
-        q: Any,
-        k: Any,
-        v: Any,
-        *,
-        causal: bool = False,
-        window: Any = None,
-        softcap: float | None = None,
-        scale: float | None = None,
-        kv_len: Any = None,
-        page_table: Any = None,
-        return_lse: bool = False,
-    ) -> Any:
-        options = _keywords(causal, window, softcap, scale)
-        options |= given(
-            cache_seqlens=kv_len, block_table=page_table, return_softmax_lse=return_lse or None
-        )
-        return _call_in_bshd(kernel, q, k, v, options, return_lse)
-
-    limits = _KVCACHE_LIMITS if library_limits else {}
-    return Adapted(call, "flash_attn_with_kvcache", _SHAPES, "end", bshd=True, limits=limits)
-
-
-def _keywords(causal: bool, window: Any, softcap: Any, scale: Any) -> dict[str, Any]:
-    """The options that both functions take, as FlashAttention spells them."""
-    return given(
-        softmax_scale=scale,
-        causal=causal or None,
-        window_size=window and negative_sides(window),
-        softcap=softcap,
-    )
-
-
-def _call_in_bshd(
-    kernel: Kernel, q: Any, k: Any, v: Any, options: dict[str, Any], return_lse: bool
-) -> Any:
-    returned = kernel(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), **options)
-    if not return_lse:
-        return returned.swapaxes(1, 2)
-    lse = foreign.to_numpy(returned[1]).copy()
-    lse[lse == np.inf] = -np.inf
-    return returned[0].swapaxes(1, 2), foreign.like(q, lse)

@@ -20,7 +20,7 @@ import typer
 from attnladder import adapters, checking
 from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.precision import Precision
-from attnladder.reference.oracle.contract import FEATURES, Limits
+from attnladder.reference.oracle.contract import FEATURES, SERVING_FEATURES, USUAL_FEATURES, Limits
 from attnladder.reference.oracle.probes.shapes import SIZES
 
 
@@ -28,13 +28,14 @@ class Signature(StrEnum):
     attention = "attention"
     sdpa = "sdpa"
     flash_attn_func = "flash_attn_func"
+    flash_attn_varlen_func = "flash_attn_varlen_func"
     flash_attn_with_kvcache = "flash_attn_with_kvcache"
     onnx_attention = "onnx_attention"
 
 
 _STAGES = [field.name for field in fields(Precision)]
 _LIMITS = [field.name for field in fields(Limits)]
-_LISTS = ("head_sizes", "page_sizes", "always")
+_LISTS = ("head_sizes", "page_sizes", "block_sizes", "always")
 
 
 def check(
@@ -45,7 +46,11 @@ def check(
     dtype: Annotated[str, typer.Option(help="Of Q: f32, f16, bf16, e4m3fn, ...")] = "f32",
     kv_dtype: Annotated[str | None, typer.Option(help="Of K and V, if it differs.")] = None,
     features: Annotated[
-        list[str] | None, typer.Option(help=f"With commas between: {', '.join(FEATURES)}; or all.")
+        list[str] | None,
+        typer.Option(
+            help=f"With commas between: {', '.join(USUAL_FEATURES)}, or all for those; "
+            f"and for serving {', '.join(SERVING_FEATURES)}."
+        ),
     ] = None,
     precision: Annotated[
         list[str] | None,
@@ -101,6 +106,9 @@ def check(
         if signature != Signature.attention:
             kernel = getattr(adapters, f"from_{signature}")(kernel)
             supported = kernel.features
+        if "all" in names:
+            usual = [name for name in supported if name in USUAL_FEATURES]
+            names = [*usual, *(name for name in names if name != "all")]
         gradients = backward if backward is None or backward == "autograd" else _load(backward)
         if replay is not None:
             report = checking.replay(
@@ -111,7 +119,7 @@ def check(
                 kernel,
                 dtype=dtype,
                 kv_dtype=kv_dtype,
-                features=supported if names == ["all"] else names,
+                features=names,
                 precision=declared,
                 limits=limits,
                 arrays=arrays,

@@ -39,7 +39,8 @@ def _call_back(fixed: _Fixed, arrays: dict[str, Any]) -> list[Any]:
         shapes = [problem.caller_shape(name) for name in problem.wrt]
         dtypes = [F64 if fixed.rung == "exact" else x for x in problem.gradient_dtypes.values()]
     else:
-        shapes = [(*np.shape(given["q"])[:3], problem.v_dim), problem.q.shape[:3]]
+        rows = problem.q.shape[problem.is_packed : 3]
+        shapes = [(*np.shape(given["q"])[:-1], problem.v_dim), rows]
         dtypes = list(forward_dtypes(fixed.rung, given | {"q": problem.q}))
     dtypes = [jax.dtypes.canonicalize_dtype(dtype) for dtype in dtypes]  # f64 may be switched off
 

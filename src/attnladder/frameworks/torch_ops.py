@@ -167,12 +167,14 @@ def _fake_forward(*packed: Any) -> list[Any]:
     q, v = given["q"], given["v"]
     for name in given.keys() - {"q", "k", "v", *OPTIONS}:
         raise arguments.unknown_option(name, OPTIONS)
+    layout = given.get("layout", "bhsd")
     for name, operand in ("q", q), ("v", v):
-        if operand.ndim != 4:
-            raise ArgumentError(f"{name} has shape {tuple(operand.shape)}; it needs 4 axes")
-    rows = (q.transpose(1, 2) if given.get("layout") == "bshd" else q).shape[:3]
+        axes = 3 if layout == "thd" and (name == "q" or "page_table" not in given) else 4
+        if operand.ndim != axes:
+            raise ArgumentError(f"{name} has shape {tuple(operand.shape)}; it needs {axes} axes")
+    rows = (q if layout == "bhsd" else q.transpose(-3, -2)).shape[:-1]
     out, lse = (getattr(torch, dtype.name) for dtype in forward_dtypes(rung, given))
-    return [q.new_empty((*q.shape[:3], v.shape[3]), dtype=out), q.new_empty(rows, dtype=lse)]
+    return [q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=out), q.new_empty(rows, dtype=lse)]
 
 
 def _fake_backward(*packed: Any) -> list[Any]:

@@ -102,14 +102,15 @@ def test_a_refused_call_leaves_the_cache_alone():
     np.testing.assert_array_equal(k_cache, bshd(seed=1)[1])
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("flash_attn_func", marks=pytest.mark.slow), "flash_attn_with_kvcache"]
-)
+@pytest.mark.parametrize("name", ["func", "varlen_func", "with_kvcache"])
 @pytest.mark.usefixtures("light_probes")
-def test_ours_passes_through_both_directions(name):
-    def only_contiguous(q, k, v, **options):
+def test_ours_passes_through_both_directions(name, share_of_probes):
+    share_of_probes(3)
+    name = f"flash_attn_{name}"
+
+    def only_contiguous(q, k, v, *rest, **options):
         assert all(array.flags.c_contiguous for array in (q, k, v))
-        return getattr(adapters, name)(q, k, v, **options)
+        return getattr(adapters, name)(q, k, v, *rest, **options)
 
     kernel, limits = getattr(adapters, f"from_{name}")(only_contiguous), {"strides": "contiguous"}
     features = set(kernel.features) - {"batch_past_len"}
@@ -163,3 +164,26 @@ def test_an_option_that_the_signature_lacks_is_refused_by_name():
     assert "kv_len" not in kernel.features
     with pytest.raises(al.ArgumentTypeError, match="flash_attn_func takes no kv_len"):
         kernel(*qkv(), kv_len=3)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_causal_alibi_has_the_lse_of_a_bias_that_grows_with_the_key(library):
+    wrap = np.asarray if library == "numpy" else peer("torch").from_numpy
+    arrays, slopes = bshd(2, 3, 7, batch=2), np.float32([[0.5, 0.25], [0.125, 1]])
+    options = {"causal": True, "alibi_slopes": wrap(slopes), "return_attn_probs": True}
+    bias = slopes[..., None, None] * np.arange(7)
+    theirs = {"bias": bias, "causal": True, "past_len": "end", "layout": "bshd"}
+    out, lse, _ = flash_attn_func(*map(wrap, arrays), **options)
+    al.assert_attention_close(out, *arrays, lse=lse, **theirs)
+
+    packed = (wrap(array.reshape(-1, *array.shape[2:])) for array in arrays)
+    offsets = wrap(np.int32([0, 3, 6])), wrap(np.int32([0, 7, 14]))
+    out, lse, _ = adapters.flash_attn_varlen_func(*packed, *offsets, 3, 7, **options)
+    lse = np.asarray(lse).reshape(2, 2, 3).swapaxes(0, 1)
+    al.assert_attention_close(np.asarray(out).reshape(arrays[0].shape), *arrays, lse=lse, **theirs)
+
+
+def test_a_max_seqlen_that_is_too_small_is_named():
+    q, k, v = (array[0] for array in bshd(2, 5, 9))
+    with pytest.raises(ValueError, match="max_seqlen_k is 5, but by cu_seqlens_k sequence 1 has 7"):
+        adapters.flash_attn_varlen_func(q, k, v, [0, 2, 5], [0, 2, 9], 3, 5)

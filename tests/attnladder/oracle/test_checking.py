@@ -10,7 +10,7 @@ import attnladder as al
 from attnladder import checking
 from attnladder.reference.core.formats import BF16, F16
 from attnladder.reference.online import online
-from attnladder.reference.oracle.contract import FEATURES, declare
+from attnladder.reference.oracle.contract import FEATURES, USUAL_FEATURES, declare
 from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.trial import judge
 from attnladder.reference.problem import Problem
@@ -170,7 +170,7 @@ def test_an_fp8_kernel_may_answer_in_bf16():
     assert check(lambda q, k, v: al.attention(q, k, v, out_dtype=BF16), "e4m3fn")
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("feature", USUAL_FEATURES)
 def test_only_the_declared_feature_is_used(feature):
     seen = set()
 
@@ -227,7 +227,7 @@ def test_limits_hold_in_every_call_even_while_shrinking(limits, broken):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"features": ["alibi"]}, ValueError, "no feature 'alibi'"),
+        ({"features": ["rope"]}, ValueError, "no feature 'rope'"),
         ({"dtype": "int8"}, TypeError, "dtype is int8"),
         ({"arrays": "tensorflow"}, ValueError, "choose from numpy"),
         ({"limits": {"head_sizes": [0]}}, ValueError, "at least 1"),

@@ -7,7 +7,7 @@ import pytest
 
 import attnladder as al
 from attnladder.reference.core.formats import F32
-from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.contract import USUAL_FEATURES
 from support import peer
 from support.cases import GENERAL_RUNGS, emulate_untraced
 from support.kernels import SOUND
@@ -30,7 +30,8 @@ slow = pytest.mark.slow
     ids=str,
 )
 @pytest.mark.usefixtures("light_probes")
-def test_every_rung_in_strict_mode(rung, dtypes, seed, monkeypatch):
+def test_every_rung_in_strict_mode(rung, dtypes, seed, monkeypatch, share_of_probes):
+    share_of_probes(11 if rung == "gpu-simt" else 3)
     if dtypes != ("f16", "e4m3fn"):  # tracing is most of the emulator's time; one mixed pair has it
         emulate_untraced(monkeypatch)
     for more in SEEDS:
@@ -38,7 +39,7 @@ def test_every_rung_in_strict_mode(rung, dtypes, seed, monkeypatch):
             partial(al.attention, rung=rung),
             dtype=dtypes[0],
             kv_dtype=dtypes[1],
-            features=FEATURES,
+            features=USUAL_FEATURES,
             precision=al.Precision(probs=F32),
             strict=True,
             seed=seed + more * len(DTYPES),
@@ -49,8 +50,9 @@ def test_every_rung_in_strict_mode(rung, dtypes, seed, monkeypatch):
 @pytest.mark.parametrize("dtype", [*HALVES_AND_SINGLE, "e4m3fn"])
 @pytest.mark.parametrize("kernel", SOUND)
 @pytest.mark.usefixtures("light_probes")
-def test_sound_kernels_in_other_styles(kernel, dtype):
-    features = FEATURES if dtype == "f32" else ["causal", "sinks", "lse"]
+def test_sound_kernels_in_other_styles(kernel, dtype, share_of_probes):
+    share_of_probes(3)
+    features = USUAL_FEATURES if dtype == "f32" else ["causal", "sinks", "lse"]
     for more in SEEDS:
         seed = SOUND.index(kernel) + more * len(SOUND)
         al.check(kernel, dtype=dtype, features=features, seed=seed).raise_if_failed()
@@ -59,7 +61,8 @@ def test_sound_kernels_in_other_styles(kernel, dtype):
 @slow
 @pytest.mark.parametrize("dtype", HALVES_AND_SINGLE)
 @pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION"])
-def test_pytorch(backend, dtype):
+def test_pytorch(backend, dtype, share_of_probes):
+    share_of_probes(3)
     torch = peer("torch")
     kernel = al.adapters.from_sdpa(torch.nn.functional.scaled_dot_product_attention)
     backends = torch.nn.attention.SDPBackend
@@ -125,7 +128,7 @@ def a_share(probes, dtype, seed):
 def test_our_gradients(dtype):
     ours = {"backward": al.attention_backward, "precision": al.Precision(probs=F32), "strict": True}
     for seed in SEEDS:
-        probes = backward_probes(dtype=dtype, features=FEATURES, seed=seed, **ours)
+        probes = backward_probes(dtype=dtype, features=USUAL_FEATURES, seed=seed, **ours)
         for probe in a_share(probes, dtype, seed):
             probe(al.attention)
 

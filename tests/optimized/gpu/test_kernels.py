@@ -136,7 +136,7 @@ def test_outputs_round_as_on_the_host(dtype):
         ("hip-mfma", ("row >= stop", "row > stop"), KernelFault, r"(?s)out of bounds.*mfma_tiles"),
         (
             "hip-mfma",
-            ("first_query >= call.queries ||", "query >= call.queries ||"),
+            ("first_query >= work.band.q_len ||", "query >= work.band.q_len ||"),
             KernelFault,
             "diverg",
         ),

@@ -34,7 +34,8 @@ def config(qk=None, pv=None, **tiles):
     ],
 )
 @pytest.mark.usefixtures("light_probes")
-def test_strict_check(rung, dtype, kv_dtype, block_q):
+def test_strict_check(rung, dtype, kv_dtype, block_q, share_of_probes):
+    share_of_probes(7)
     al.check(
         partial(al.attention, rung=rung, config=config(block_q=block_q)),
         dtype=dtype,

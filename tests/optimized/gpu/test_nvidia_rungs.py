@@ -39,7 +39,8 @@ def run(rung, arrays, edit=None, tiles=None, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("rung", "dtype", "kv_dtype"), nvidia.DTYPES)
 @pytest.mark.usefixtures("light_probes")
-def test_strict_check(rung, dtype, kv_dtype, monkeypatch):
+def test_strict_check(rung, dtype, kv_dtype, monkeypatch, share_of_probes):
+    share_of_probes(13 if rung == "cuda-mma" else 7)
     emulate_untraced(monkeypatch)  # for time; every other test here is traced
     nvidia.check_strictly(rung, dtype, kv_dtype)
 

@@ -8,7 +8,7 @@ import pytest
 import attnladder as al
 from attnladder.optimized.gpu.plans import GPU_RUNGS
 from attnladder.optimized.gpu.runtime import device
-from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.contract import USUAL_FEATURES
 from support.cases import assert_rung_is_right, random_case
 from support.gpu import nvidia
 from support.gpu.gradients import assert_gradients_are_right, fitted_training_case
@@ -55,7 +55,7 @@ def test_strict_check(rung, dtype, kv_dtype):
 )
 def test_strict_check_of_simt(dtype, kv_dtype):
     kernel = partial(al.attention, rung=SIMT)
-    report = al.check(kernel, dtype=dtype, kv_dtype=kv_dtype, features=FEATURES, strict=True)
+    report = al.check(kernel, dtype=dtype, kv_dtype=kv_dtype, features=USUAL_FEATURES, strict=True)
     report.raise_if_failed()
 
 

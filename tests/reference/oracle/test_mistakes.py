@@ -6,7 +6,7 @@ import pytest
 
 import attnladder as al
 from attnladder.reference.core.formats import BF16, E4M3FN, F16, F32
-from attnladder.reference.oracle.contract import FEATURES, declare
+from attnladder.reference.oracle.contract import FEATURES, USUAL_FEATURES, declare
 from attnladder.reference.oracle.diagnosis.hypotheses import Hypothesis
 from attnladder.reference.oracle.mistakes.flash import Flash
 from attnladder.reference.oracle.probes import recipes
@@ -80,7 +80,7 @@ def test_the_usual_tests_see_a_gross_mistake_and_miss_a_fine_one():
 @pytest.mark.slow
 def test_the_kernel_that_the_mutants_alter_is_sound():
     limits = {"max_batch": 515}  # it loops over the batches in Python
-    al.check(gpu_style, dtype="f16", features=FEATURES, limits=limits).raise_if_failed()
+    al.check(gpu_style, dtype="f16", features=USUAL_FEATURES, limits=limits).raise_if_failed()
 
 
 @pytest.mark.slow

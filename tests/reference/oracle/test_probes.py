@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attnladder as al
-from attnladder.reference.core.options import OPTIONS
+from attnladder.reference.core.options import OPTION_FEATURES, OPTIONS
 from attnladder.reference.oracle.contract import FEATURES, declare
 from attnladder.reference.oracle.probes import recipes
 from attnladder.reference.oracle.probes.covering import covering_rows
@@ -66,9 +66,9 @@ def test_a_feature_without_values_is_refused_and_does_not_pass(monkeypatch):
 
 
 def test_every_array_that_a_probe_passes_has_its_axes_in_the_table_of_options():
-    uses = {name: None for name in FEATURES if FEATURES[name]}
+    uses = dict.fromkeys(OPTION_FEATURES)
     case = Recipe("all", uses=uses).case(declare("f32", features=FEATURES), 0)
-    for name in case.arrays.keys() - {"q", "k", "v"}:
+    for name in case.arrays.keys() - {"q", "k", "v", "alibi"}:  # which has two forms
         assert len(OPTIONS[name].axes) == case.arrays[name].ndim, name
 
 

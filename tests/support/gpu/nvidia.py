@@ -7,7 +7,7 @@ import numpy as np
 import attnladder as al
 from attnladder.optimized.gpu.nvidia.builds import MAX_DIM, MAX_FP8_DIM
 from attnladder.reference.core.formats import float_dtype
-from attnladder.reference.oracle.contract import FEATURES
+from attnladder.reference.oracle.contract import USUAL_FEATURES
 from support.cases import assert_rung_is_right, pick, qkv, random_case, restrided
 
 # Each rung with each (Q, cache) that it takes.
@@ -30,7 +30,7 @@ def check_strictly(rung, dtype, kv_dtype, **settings):
         partial(al.attention, rung=rung),
         dtype=dtype,
         kv_dtype=kv_dtype,
-        features=FEATURES,
+        features=USUAL_FEATURES,
         precision="nvidia-fp8" if dtype == "e4m3fn" else None,
         limits=al.Limits(head_sizes=(24, 64, 80, MAX_FP8_DIM if dtype == "e4m3fn" else MAX_DIM)),
         strict=True,

@@ -74,6 +74,7 @@ _CALL = OpDefinition(
     syntax=_parse_call,
     results=ANY_NUMBER,
     write=_write_call,
+    any_type=True,  # its callee is checked when it is linked, and may be in the torch dialect
 )
 
 OPS = {
