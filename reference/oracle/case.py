@@ -178,7 +178,7 @@ class Case:
 
     @property
     def _valid_rows(self) -> Array:
-        q_len = self.options.get("q_len", self.q.shape[2])
+        q_len: Any = self.options.get("q_len", self.q.shape[2])
         return np.asarray(np.arange(self.q.shape[2]) < np.reshape(q_len, (-1, 1, 1)))
 
     @cached_property
@@ -228,7 +228,7 @@ class Case:
 
     @property
     def _block_scales(self) -> set[str]:
-        return {name for name in FEATURES[BLOCK_SCALES] if np.ndim(self.options.get(name)) == 4}
+        return {name for name in FEATURES[BLOCK_SCALES] if np.ndim(self.options.get(name, 1)) == 4}
 
     def select(
         self,
@@ -254,7 +254,7 @@ class Case:
             axes.update(k="-K", v="-V")  # "-" is never cut: the pools keep all of their pages
             kept["p"] = keys and range(keys.start // shape.page_size, keys.stop // shape.page_size)
         axes.update({name: axes[name[0]] for name in self._block_scales})
-        if np.ndim(self.options.get("alibi")) == 1:
+        if np.ndim(self.options.get("alibi", 0)) == 1:
             axes["alibi"] = "h"
 
         values = dict(self.options)

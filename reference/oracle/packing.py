@@ -50,7 +50,7 @@ def packed_call(
     if not is_paged:
         options["cu_seqlens_k"] = _offsets(options.pop("kv_len"))
     for name in "k_descale", "v_descale":
-        if np.ndim(options.get(name)) == 4:
+        if np.ndim(options.get(name, 1)) == 4:
             options[name] = packed(name, options[name])
 
     # M and N are now the longest sequence's, which may be less than the padded lengths.

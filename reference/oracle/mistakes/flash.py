@@ -90,7 +90,8 @@ class Flash:
         if not problem.is_packed or (by_key and problem.page_table is not None):
             return array
         starts, longest = self.starts("qk"[by_key]), problem.keys if by_key else problem.queries
-        return array[0].take(starts[:, None] + np.arange(longest), 1, mode="clip").swapaxes(0, 1)
+        tokens = starts[:, None] + np.arange(longest)
+        return np.asarray(array[0].take(tokens, 1, mode="clip")).swapaxes(0, 1)
 
     def packed(self, name: str, result: Array) -> Array:
         """A result in the caller's layout."""

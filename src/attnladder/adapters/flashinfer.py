@@ -100,7 +100,8 @@ class _Wrapper:
             raise ArgumentError("call plan before run")
         arrays = host_arrays(q=q, **self._pools(paged_kv_cache), sinks=sinks)
         self._check_sizes(arrays["q"], arrays["k"])
-        options = self._options | {"q_descale": q_scale, "k_descale": k_scale, "v_descale": v_scale}
+        descales = {"q_descale": q_scale, "k_descale": k_scale, "v_descale": v_scale}
+        options: dict[str, Any] = self._options | descales
         options["out_dtype"] = options["out_dtype"] or same_dtype(arrays["q"], self._rung)
         found, logs = attention(**arrays, **options, return_lse=True, rung=self._rung)
 
