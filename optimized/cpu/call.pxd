@@ -85,7 +85,8 @@ cdef inline char* query_row(Call call, const Tensor* tensor, Py_ssize_t batch, P
 cdef inline Span keys_for(Band band, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
     """The keys that at least one of the queries first, ..., last sees."""
     cdef Span keys
-    keys.start = max(0, first + band.lowest)
+    # Even an empty span stays within the valid keys, because a loop over tiles may end there.
+    keys.start = min(max(0, first + band.lowest), band.kv_len)
     keys.stop = max(keys.start, min(band.kv_len, last + band.highest + 1))
     return keys
 

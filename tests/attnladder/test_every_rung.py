@@ -134,3 +134,11 @@ def test_an_fp8_output_saturates(rung, queries, dtype):
     assert (finite == [largest, -largest, largest, largest, 3]).all()
     special = al.attention(q, k, v[..., 5:], out_dtype=dtype, rung=rung).astype(F32)
     np.testing.assert_array_equal(special[0, 0, 0], [largest, -largest, np.nan])
+
+
+def test_a_window_that_slides_off_the_valid_keys_reads_no_further_page(rung):
+    q, k, v = qkv(queries=70, keys=16)
+    table = np.array([[0, 2**40, 2**40, 2**40, 2**40]])  # following these would crash
+    options = {"window": (1, 0), "past_len": 3, "kv_len": 11}
+    out = al.attention(q, k, v, page_table=table, rung=rung, **options)
+    al.assert_attention_close(out, q, k, v, **options)
