@@ -7,6 +7,7 @@ K) and Dv (of V).
 `j` when `j < kv_len` and `lowest <= j - i <= highest`. core/band.py has a picture.
 """
 
+import copy
 import math
 import operator
 from collections.abc import Sequence
@@ -192,6 +193,21 @@ class Problem(Options):
         if self.kv_len is None and not self.is_ragged and len(set(self.past_len)) == 1:
             return [band(0)] * self.batch
         return list(map(band, range(self.batch)))
+
+    def without_operands(self) -> "Problem":
+        """A copy that keeps no large array alive, and is of use only for `with_operands`."""
+        bare = copy.copy(self)
+        del bare.q, bare.k, bare.v
+        return bare
+
+    def with_operands(self, q: Array, k: Array, v: Array) -> "Problem":
+        """The same call on other arrays, which have the shapes and dtypes that were checked."""
+        same = Problem.__new__(Problem)
+        same.__dict__ = self.__dict__.copy()  # several times as fast as `copy.copy`
+        same.q = arguments.operand("q", q, self.layout)
+        same.k = arguments.operand("k", k, self.cache_layout, is_cache=True)
+        same.v = arguments.operand("v", v, self.cache_layout, is_cache=True)
+        return same
 
     @property
     def is_ragged(self) -> bool:

@@ -15,6 +15,7 @@ from attnladder.reference.core.formats import Array
 from attnladder.reference.core.options import OPTIONS, Keywords
 from attnladder.reference.problem import Problem
 from attnladder.rungs import Rung, choose
+from attnladder.signatures import host_problem
 
 
 def attention(
@@ -44,7 +45,7 @@ def attention(
     """
     are_numpy = type(q) is type(k) is type(v) is np.ndarray
     if are_numpy and not frameworks.jax_follows(options):
-        out, lse = _forward(rung, Problem(q, k, v, **options))
+        out, lse = _forward(rung, host_problem(q, k, v, options))
         return (out, lse) if return_lse else out
 
     given = {"q": q, "k": k, "v": v, **options}
@@ -106,7 +107,9 @@ def compute(rung: str, return_lse: bool, given: dict[str, Any], *, team: int = 0
     if "grad_out" in given:
         results = _backward(rung, BackwardProblem(**foreign.operands(**given)), team)
     else:
-        results = _forward(rung, Problem(**foreign.operands(**given)), team)[: 1 + return_lse]
+        options = foreign.operands(**given)
+        arrays = options.pop("q"), options.pop("k"), options.pop("v")
+        results = _forward(rung, host_problem(*arrays, options), team)[: 1 + return_lse]
     return [foreign.like(q, result) for result in results]
 
 

@@ -27,14 +27,11 @@ from attnladder.optimized.gpu.runtime.prepared import (
 from attnladder.optimized.gpu.runtime.tables import FLOAT_OPTIONS, INTEGER_OPTIONS
 from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.band import Band
-from attnladder.reference.core.config import Config
 from attnladder.reference.core.errors import ArgumentError, RefusalError
 from attnladder.reference.core.formats import FORMATS
 from attnladder.reference.problem import Problem
 from attnladder.rungs import choose
-
-_REMEMBERED_CALLS, _LARGEST_REMEMBERED_TABLE = 256, 1 << 18
-_PLAIN = frozenset({type(None), bool, int, float, str})  # they stand for themselves in a signature
+from attnladder.signatures import PLAIN, REMEMBERED_CALLS, content
 
 _prepared: dict[tuple[Any, ...], Prepared] = {}
 
@@ -71,7 +68,7 @@ def _signature(
     torch = sys.modules.get("torch")
     for name, value in given.items():
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             parts += name, kind, value
             continue
         if kind is foreign.FP8Bytes:
@@ -87,27 +84,11 @@ def _signature(
             address = addresses[name] = value.data.ptr
             parts += name, value.shape, value.strides, value.dtype, value.data.device_id
             parts.append(address % 16)
-        elif name not in INPUTS and (content := _content(value)):
-            parts += name, kind, content
+        elif name not in INPUTS and (key := content(value)):
+            parts += name, kind, key
         else:
             return None, {}
     return tuple(parts), addresses
-
-
-def _content(value: Any) -> tuple[Any, ...] | None:
-    """An option on the host as a key, or None if it is large or of an unusual type."""
-    if isinstance(value, Config | np.dtype | np.generic | type):
-        return (value,)
-    if type(value) in (tuple, list):
-        kinds = tuple(map(type, value))
-        return (*value, kinds) if _PLAIN.issuperset(kinds) else None
-    if foreign.library_of(value) == "torch":
-        value = foreign.operands(value=value)["value"]
-    elif isinstance(value, getattr(sys.modules.get("torch"), "dtype", ())):
-        return (value,)
-    if type(value) is np.ndarray and value.nbytes <= _LARGEST_REMEMBERED_TABLE:
-        return None if value.dtype.hasobject else (value.dtype, value.shape, value.tobytes())
-    return None
 
 
 def _prepare_and_run(
@@ -163,7 +144,7 @@ def _prepare_and_run(
 
     prepared = prepare(layouts, memory)
     if signature and owners == {memory} and on_gpu.keys() <= stand_ins.keys() and not copies:
-        if len(_prepared) >= _REMEMBERED_CALLS:
+        if len(_prepared) >= REMEMBERED_CALLS:
             _prepared.clear()
         _prepared[signature] = prepared
     return _run(prepared, addresses)

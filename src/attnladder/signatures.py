@@ -1,0 +1,64 @@
+"""Checking a call once for each signature, since the checks take longer than a short kernel.
+
+A signature is all that the checks look at: the shapes and dtypes of Q, K and V, and the value of
+every option. So lengths or a page table that have changed make a new signature, and are checked.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from attnladder import foreign
+from attnladder.reference.core.config import Config
+from attnladder.reference.problem import Problem
+
+REMEMBERED_CALLS = 256
+PLAIN = frozenset({type(None), bool, int, float, str})  # they stand for themselves in a signature
+_LARGEST_REMEMBERED_TABLE = 1 << 18  # bytes
+# A `Problem` copies these. Any other array it may hold as a view, which the caller could change.
+_COPIED = frozenset({"past_len", "kv_len", "q_len", "cu_seqlens_q", "cu_seqlens_k", "page_table"})
+
+_checked: dict[tuple[Any, ...], Problem] = {}
+
+
+def host_problem(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Problem:
+    """The same as `Problem(q, k, v, **options)`, but quicker the second time."""
+    if not type(q) is type(k) is type(v) is np.ndarray:
+        return Problem(q, k, v, **options)
+    parts: list[Any] = [q.shape, q.dtype, k.shape, k.dtype, v.shape, v.dtype]
+    for name, value in options.items():
+        kind = type(value)  # 1, 1.0 and True are equal, but not equally valid
+        if kind in PLAIN:
+            parts += name, kind, value
+        elif (name in _COPIED or kind in (tuple, list)) and (key := content(value)):
+            parts += name, kind, key
+        else:
+            return Problem(q, k, v, **options)
+
+    signature = tuple(parts)
+    if (known := _checked.get(signature)) is not None:
+        return known.with_operands(q, k, v)
+    problem = Problem(q, k, v, **options)
+    if problem.batch <= 1024:  # it holds a `Band` for each
+        if len(_checked) >= REMEMBERED_CALLS:
+            _checked.clear()
+        _checked[signature] = problem.without_operands()
+    return problem
+
+
+def content(value: Any) -> tuple[Any, ...] | None:
+    """An option on the host as a key, or None if it is large or of an unusual type."""
+    if type(value) is np.ndarray:
+        if value.nbytes > _LARGEST_REMEMBERED_TABLE or value.dtype.hasobject:
+            return None
+        return value.dtype, value.shape, value.tobytes()
+    if type(value) in (tuple, list):
+        kinds = tuple(map(type, value))
+        return (*value, kinds) if PLAIN.issuperset(kinds) else None
+    if foreign.library_of(value) == "torch":
+        return content(foreign.operands(value=value)["value"])
+    torch_dtype = getattr(sys.modules.get("torch"), "dtype", ())
+    return (
+        (value,) if isinstance(value, (Config, np.dtype, np.generic, type, torch_dtype)) else None
+    )
