@@ -1,5 +1,7 @@
 """Tiny random models give the same logits and tokens on our back end as on the built-in ones."""
 
+import copy
+
 import pytest
 
 import attnladder as al
@@ -199,3 +201,52 @@ def test_a_long_decode_step_on_pytorchs_threads():
     al.assert_attention_close(out.swapaxes(1, 2), *arrays)
     tiny_numbers = torch.full((1 << 20,), 1e-40)  # its threads must not go on flushing subnormals
     assert (tiny_numbers * 2).view(torch.int32).all()
+
+
+@pytest.fixture
+def appending_cache(monkeypatch):
+    """With so little to spare that it must grow during a test."""
+    from attnladder.adapters import huggingface_cache
+
+    monkeypatch.setattr(huggingface_cache, "SPARE_TOKENS", 1)
+    return huggingface_cache.AppendingCache
+
+
+@pytest.mark.parametrize(
+    ("kind", "search"),
+    [
+        ("llama", {}),
+        ("gemma2", {}),  # every other layer has a window
+        ("llama", {"num_beams": 3}),
+        ("llama", {"prompt_lookup_num_tokens": 3}),  # crops the guesses that were wrong
+    ],
+)
+def test_the_appending_cache_gives_the_bits_of_the_default(kind, search, appending_cache):
+    model, tokens = tiny(kind), torch.randint(1, 5, (1 if search else 2, 12))
+    default = generate(model, huggingface.register(), tokens, **search)
+    cache = appending_cache(config=model.config)
+    ours = generate(model, huggingface.register(), tokens, cache=cache, **search)
+    assert torch.equal(ours.sequences, default.sequences)
+    assert torch.equal(torch.stack(ours.logits), torch.stack(default.logits))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_moves_no_key_and_a_copy_goes_its_own_way(dtype, appending_cache):
+    k, v = torch.randn(2, 3, 2, 12, 8).to(getattr(torch, dtype))
+    cache = appending_cache()
+    prompt, _ = cache.update(k[:, :, :10], v[:, :, :10], 0)
+    other = copy.deepcopy(cache)
+    keys, values = cache.update(k[:, :, 10:], v[:, :, 10:], 0)
+    other_keys, _ = other.update(-k[:, :, 10:], v[:, :, 10:], 0)
+    assert keys.data_ptr() == prompt.data_ptr()
+    assert torch.equal(keys, k)
+    assert torch.equal(values, v)
+    assert torch.equal(other_keys, torch.cat([k[:, :, :10], -k[:, :, 10:]], dim=2))
+
+
+def test_gradients_pass_through_the_appending_cache(appending_cache):
+    cache, k = appending_cache(), torch.ones(1, 2, 3, 8, requires_grad=True)
+    cache.update(k.detach(), k.detach(), 0)
+    cache.update(k, k, 0)
+    keys, _ = cache.update(k.detach(), k.detach(), 0)
+    assert torch.equal(torch.autograd.grad(keys.sum(), k)[0], k)
