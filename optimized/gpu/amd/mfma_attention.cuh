@@ -125,6 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
     next_v.fetch(call.v, work.batch, work.head / call.v_group, first_row, stop_row);
   };
   fetch(work.start);
+  const bool is_never_plain = HAS_ALIBI || call.mask.data || call.bias.data || !(constants.score_scale > 0);
 
   for (int first_key = work.start; first_key < work.stop; first_key += BLOCK_KV) {
     __syncthreads();  // every wave is done with the last tile
@@ -143,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention(const Call ca
     // Inside the band nothing is masked, and the scaling is left to the softmax.
     const bool on_edge = least < work.band.lowest || greatest > work.band.highest || first_key + BLOCK_KV > work.stop;
     float scale = constants.score_scale;
-    if (HAS_ALIBI || on_edge || call.mask.data || call.bias.data || !(scale > 0)) {
+    if (on_edge || is_never_plain) {
 #pragma unroll
       for (int i = 0; i < LANE_KEYS; i++) scores[i] *= scale;
       scale = 1;

@@ -137,7 +137,9 @@ def test_each_file_compiles_alone(path):
 
 def test_the_kernels_that_make_tables_keep_their_arguments_out_of_scratch_memory():
     source = sources.text("runtime/tables.cu")
-    assert compile_cuda(source, "sm_75").log.count(" 0 bytes stack frame") == 2
+    assert compile_cuda(source, "sm_75").log.count(" 0 bytes stack frame") == source.count(
+        "__global__"
+    )
     assert compile_hip(source).count("scratch_") == 0
 
 
