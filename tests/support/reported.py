@@ -75,7 +75,7 @@ REPORTED = {
     ),
     "the sink is counted twice once the keys are split": (
         planted((_SINK, f"{_SINK} * (2 if len(parts) > 3 else 1)")),
-        *("f16", "causal sinks", "sink_per_split"),
+        *("f16", "causal sinks", "sink_repeated"),
         ["without sinks", "at 513 keys", "a sink that weighed 2 times"],
     ),
     "a query's position is divided by the group size": (

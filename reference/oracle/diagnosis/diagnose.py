@@ -14,6 +14,7 @@ from attnladder.reference.oracle.case import Case
 from attnladder.reference.oracle.diagnosis import clues, gradients, variants, weights
 from attnladder.reference.oracle.diagnosis.experiments import Experiments
 from attnladder.reference.oracle.diagnosis.hypotheses import (
+    SHORT_ROW,
     Hypothesis,
     Support,
     best_hypothesis,
@@ -32,7 +33,7 @@ USUAL_COST_LIMIT = 100_000  # it is tried on cases up to this `Shape.cost`, if a
 HIGHEST_COST_LIMIT = 700_000  # and never on cases beyond this
 FRESH_PROBES = 12
 CLEAR = 4  # an error of so many times its bound is no accident of rounding
-BLURRING_LOGIT = 1000  # beyond it, two kernels' weights differ visibly by rounding alone
+BLURRING_LOGIT = 300  # beyond it, two kernels' f32 weights differ visibly by rounding alone
 UNKNOWN = "the result is wrong, and no known mistake reproduces it"
 _BAD_CALLS = {
     Fault.CRASHES: "the kernel crashes",
@@ -226,7 +227,10 @@ class Diagnosis:
             # If it goes wrong on those probes too, but in another way, it is only a near relative.
             rest = sample(unexplained, FRESH_PROBES)
             shared = sum(bool(support.hypothesis.predict(each.case).fault) for each in rest)
-            is_everywhere = not support.hypothesis.mistake.features and count > len(unexplained)
+            # A kernel may split a long row, and a mistake in its tiles then gives other values.
+            has_tiles = "tile" in support.hypothesis.settings
+            telling = [x for x in unexplained if not has_tiles or x.case.problem.keys <= SHORT_ROW]
+            is_everywhere = not support.hypothesis.mistake.features and count > len(telling)
             if 2 * shared > len(rest) and not is_everywhere:
                 return False
         others = [each.support.hypothesis for each in matches if each is not match]

@@ -108,7 +108,10 @@ def _logits() -> Iterator[Recipe]:
 def _values(contract: Contract) -> Iterator[Recipe]:
     yield Recipe("flat-long", 4, 8192, (patterns.flat, positive), heads=ONE_HEAD)
     yield Recipe("positive-long", 16, 4096, (spread(0.3), positive), heads=ONE_HEAD)
-    yield Recipe("huge-values", 4, 1024, (spread(0.1), positive, patterns.huge_values))
+    huge = spread(0.1), positive, patterns.huge_values
+    yield Recipe("huge-values", 4, 1024, huge)
+    yield Recipe("huge-values-decode", 1, 300, huge)  # decodes and prefills have sums of their own
+    yield Recipe("huge-values-prefill", 70, 70, huge)
     yield Recipe("tiny-values", 8, 5, (positive, patterns.tiny_values))
     yield Recipe("one-key", 4, 1, (patterns.flat,), batch=2, heads=(4, 4, 4))
     yield Recipe("large-q-small-k", inputs=(*WEIGHTS, patterns.lopsided))

@@ -78,7 +78,8 @@ def test_the_usual_tests_see_a_gross_mistake_and_miss_a_fine_one():
 
 
 @pytest.mark.slow
-def test_the_kernel_that_the_mutants_alter_is_sound():
+def test_the_kernel_that_the_mutants_alter_is_sound(share_of_probes):
+    share_of_probes(3)
     limits = {"max_batch": 515}  # it loops over the batches in Python
     al.check(gpu_style, dtype="f16", features=USUAL_FEATURES, limits=limits).raise_if_failed()
 
