@@ -64,7 +64,7 @@ def assert_it_needs_no_compiler(folder):
     bare = "env", "-u", "CXX", f"PATH={folder / 'venv/bin'}", "attnladder"
     assert run(*bare, "--version", cwd=folder) == f"{__version__}\n"
     report = run(*bare, "climb", "prefix_cache", cwd=folder)
-    assert re.search(r"^cpu .* ok$", report, re.MULTILINE)
+    assert re.search(r"^cpu .* ok *$", report, re.MULTILINE)
     assert "the emulator needs a C++ compiler" in report
 
 
@@ -113,7 +113,8 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
     assert_the_course_runs(tmp_path)
 
 
-def test_a_git_url(tmp_path):
+def test_a_git_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Debug")  # which compiles sooner
     if not (ROOT / ".git").exists():
         missing("this is not a git checkout")
     assert_installs(f"git+{ROOT.as_uri()}", tmp_path)

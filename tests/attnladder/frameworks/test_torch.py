@@ -121,14 +121,12 @@ def our_backward(q, k, v):
 @pytest.mark.parametrize("function", [ours_with_options, our_sdpa, our_flash])
 def test_one_graph_serves_every_length(function):
     torch._dynamo.reset()
-    counter = peer("torch._dynamo.testing").CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
-    for sizes in (5, 9), (7, 21):
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for sizes, stance in ((5, 9), "default"), ((7, 21), "fail_on_recompile"):
         inputs = operands(*sizes, dtype=torch.bfloat16)
-        torch.testing.assert_close(
-            with_gradients(compiled, *inputs), with_gradients(function, *inputs)
-        )
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            found = with_gradients(compiled, *inputs)
+        torch.testing.assert_close(found, with_gradients(function, *inputs))
 
 
 @pytest.mark.slow

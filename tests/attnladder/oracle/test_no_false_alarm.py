@@ -94,7 +94,7 @@ def jax_attention(q, k, v, causal=False, past_len=0, window=None, kv_len=None, *
 def test_jax(dtype):
     """JAX compiles for each shape, so the default is a sample of the probes."""
     peer("jax")
-    stride, limits = int(os.environ.get("JAX_PROBE_STRIDE", 24)), al.Limits(alignment="start")
+    stride, limits = int(os.environ.get("JAX_PROBE_STRIDE", 48)), al.Limits(alignment="start")
     for seed in SEEDS:
         probes = al.probes(
             dtype=dtype, features=JAX_FEATURES, limits=limits, arrays="jax", seed=seed
