@@ -5,6 +5,7 @@ every option. So lengths or a page table that have changed make a new signature,
 """
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ _COPIED = frozenset({"past_len", "kv_len", "q_len", "cu_seqlens_q", "cu_seqlens_
 _checked: dict[tuple[Any, ...], Problem] = {}
 
 
-def host_problem(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Problem:
+def host_problem(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> Problem:
     """The same as `Problem(q, k, v, **options)`, but quicker the second time."""
     if not type(q) is type(k) is type(v) is np.ndarray:
         return Problem(q, k, v, **options)
