@@ -13,6 +13,9 @@ from support import ROOT, peer
 
 every_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 
+# What a check prints once it has taken a few seconds, which depends on the machine.
+PROGRESS = r"attnladder: (probe \d+ of \d+: |the probes are done).*\n"
+
 # What the prose relies on, by notebook: patterns, in the order in which they are printed.
 CLAIMS = {
     1: [
@@ -133,7 +136,8 @@ def test_it_runs(notebook, tmp_path, monkeypatch):
     executed = execute(copy)
 
     outputs = [output for cell in executed.cells for output in cell.get("outputs", [])]
-    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    complaints = "".join(output.text for output in outputs if output.get("name") == "stderr")
+    assert re.sub(PROGRESS, "", complaints) == ""
     assert any("image/png" in output.get("data", {}) for output in outputs)
     printed = "".join(each.get("text") or each.data["text/plain"] + "\n" for each in outputs)
     verdicts = re.findall(r"^Exercise (\d+): (.*)", printed, re.MULTILINE)
