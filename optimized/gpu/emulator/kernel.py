@@ -87,7 +87,7 @@ class RawKernel:
             warnings.warn(f"memory is neither checked nor counted: {reason}", stacklevel=2)
             trace = False
         self.code, self.name, self.wave_size, self.traced = code, name, wave_size, trace
-        self.arch = arch
+        self.arch, self.is_triton = arch, False
         self._options = [each for each in options if arch or each.startswith(("-D", "-I", "-O0"))]
 
     @classmethod
@@ -199,6 +199,7 @@ class RawKernel:
                 is_traced=is_counted,
                 finds_races=self.traced,
                 is_ptx=bool(self.arch),
+                is_triton=self.is_triton,
                 max_steps=max_steps,
                 regions=regions,
                 instructions=instructions,

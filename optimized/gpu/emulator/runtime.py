@@ -82,7 +82,7 @@ class Launch(ctypes.Structure):
     _fields_ = (
         *fields(c_void_p, "entry arguments"),
         *fields(c_uint * 3, "grid block"),
-        *fields(c_int, "wave_size is_traced finds_races is_ptx"),
+        *fields(c_int, "wave_size is_traced finds_races is_ptx is_triton"),
         ("max_steps", c_uint64),
         ("regions", POINTER(Region)),
         ("instructions", POINTER(Instruction)),

@@ -174,7 +174,9 @@ def test_faults_of_a_pipeline(bug, message, mark):
     assert_fault(run_copies, bug, message, mark)
 
 
-@pytest.mark.parametrize("bug", ["NONE", "READERS_FENCE"])  # either side may make the proxy fence
+# Either side may make the proxy fence. And one thread may free a stage for its whole warpgroup, as
+# in CUTLASS's pipelines, if only wgmma has read it.
+@pytest.mark.parametrize("bug", ["NONE", "READERS_FENCE", "ONE_WARP_RELEASES"])
 def test_a_sound_ring_raises_no_alarm(bug):
     right, counts = run_ring(bug)
     assert right
@@ -196,7 +198,6 @@ def test_a_sound_ring_raises_no_alarm(bug):
         ("ODD_COLUMN", "misaligned: .* from column 1", "box"),
         ("EARLY_PROXY_FENCE", "missing proxy fence: a wgmma of thread 128 reads", "wgmma"),
         ("EARLY_RELEASE", "missing wait: a copy .* a wgmma in flight still reads", "box"),
-        ("ONE_WARP_RELEASES", "missing barrier: a copy .* which thread 160 read", "box"),
         ("LANE_LEFT_BEHIND", "missing barrier: a copy .* which thread 129 read", "box"),
         ("UNSEEN_PHASE", "missing wait: thread 0 arrives for a new phase", "twice"),
         ("RAW_PARITY", "bad operand: .* waits for parity 2", "empty"),

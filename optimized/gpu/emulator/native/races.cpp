@@ -8,6 +8,7 @@
 #include "runtime.h"
 
 bool has_fenced;
+unsigned unused_bytes;
 
 namespace {
 
@@ -139,9 +140,10 @@ std::vector<Rewrite> rewrites;
 
 bool conflict(EmuAccess one, EmuAccess other) { return one != other || one == EmuAccess::WRITE; }
 
+bool is_not_before(int agent, int time, int thread) { return !is_before(agent, time, thread); }
+
 // The bytes that have a write which is before what `thread` does now.
 unsigned seen_by(const History& history, int thread) {
-  auto is_not_before = [](int agent, int time, int thread) { return !is_before(agent, time, thread); };
   unsigned bytes = 0;
   for (const Touch& touch : history.writes) {
     if (touch.access == EmuAccess::WRITE && touch.agent_that_is_not(is_not_before, thread) >= 0) bytes |= touch.bytes;
@@ -159,6 +161,9 @@ bool judge(const Race& race, const History& history) {
     return false;
   }
   if (*access.by) race.report();
+  // Triton lets several lanes store one sum, whose last bit differs if they added in other orders.
+  const bool is_one_store = race.earlier.code == access.code && race.thread / WARP == race.other / WARP;
+  if (launch->is_triton && access.place.region->is_shared && is_one_store) return true;
   Rewrite& rewrite = rewrites.emplace_back(Rewrite{race});
   memcpy(rewrite.before, access.place.pointer(), __builtin_popcount(access.bytes));
   return true;
@@ -170,6 +175,8 @@ bool check_after(const std::vector<Touch>& touches, const History& history, cons
     if (!(touch.bytes & access.bytes) || !conflict(touch.access, access.kind)) continue;
     const int other = touch.agent_that_is_not(is_before, thread);
     if (other < 0) continue;
+    // A wgmma ends for its four warps at once, so it is enough to be after any of them.
+    if (touch.step == WARP && touch.agent_that_is_not(is_not_before, thread) >= 0) continue;
     if (judge({access, thread, other, {block_index, touch.code, touch.bytes, touch.access}}, history)) return true;
   }
   return false;
@@ -189,6 +196,7 @@ void check_other_blocks(History& history, const Access& access) {
 }
 
 void check_fenced(const History& history, const Access& access, int thread) {
+  if (launch->is_triton) return;  // 3.6 has no fence after cp.async, and a user cannot add one
   for (const Touch& touch : history.writes) {
     if (int other = touch.agent_that_is_not(is_fenced, thread); other >= 0) {
       access.refuse("missing proxy fence", thread, touch.bytes, touch.code, thread_name(other),
@@ -303,7 +311,13 @@ void reset_races() {
 }
 
 void check_races(Place place, size_t bytes, EmuAccess kind, const void* code) {
-  if (kind != EmuAccess::READ || !is_routine_read(place, bytes, code)) check_in_full(place, bytes, kind, code);
+  if (unused_bytes) {
+    for (size_t i = 0; i < bytes; i++, place.offset++) {
+      if (!(unused_bytes >> i & 1)) check_in_full(place, 1, kind, code);
+    }
+  } else if (kind != EmuAccess::READ || !is_routine_read(place, bytes, code)) {
+    check_in_full(place, bytes, kind, code);
+  }
 }
 
 // Called once the writes have been made: before the thread's next, and when its turn ends.

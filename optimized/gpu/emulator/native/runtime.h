@@ -48,6 +48,7 @@ struct Launch {
   dim3 grid, block;
   int wave_size, is_traced, finds_races;
   int is_ptx;  // PTX defines some things that CUDA and HIP leave open
+  int is_triton;  // its compiler manages shared memory, and has two habits that are no fault of the user's
   uint64_t max_steps;  // of one block
   Region* regions;  // the first is dynamic shared memory
   Instruction* instructions;
@@ -155,6 +156,9 @@ void reset_races();
 void check_races(Place, size_t bytes, EmuAccess, const void* code);
 OUT_OF_LINE void check_rewrites();
 OUT_OF_LINE void follow_earlier_blocks(Place);
+// nvcc may widen three loads into one of four. The bytes that it then drops, a bit for each, can be
+// unwritten or be another thread's.
+extern unsigned unused_bytes;
 extern bool has_fenced;  // some thread has, in this launch
 void begin_copy(Place, int bytes, bool by_async_proxy, const void* code);
 void end_copy(Place, int bytes, int agent);

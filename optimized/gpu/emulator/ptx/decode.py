@@ -179,6 +179,8 @@ class Decoder:
             self._add_operand(x, letter, text, type)
         x += [ABSENT] * (table.MAX_OPERANDS - len(x))
         statement = self._statement
+        if name.startswith("ld."):
+            constant = statement.unused_bytes
         guard, skips_if = ABSENT, True
         if guarded and statement.guard:
             guard, skips_if = self._register(statement.guard), statement.is_guard_negated

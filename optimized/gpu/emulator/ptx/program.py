@@ -1,6 +1,7 @@
 """A kernel in PTX, as `RawKernel` needs it: parameters, memory, and the line behind a fault."""
 
 import ctypes
+import linecache
 import math
 import re
 from collections.abc import Sequence
@@ -121,8 +122,10 @@ class Program:
 
 
 def _line_of_file(path: Path, line: int) -> str:
-    if (path.name == build.KERNEL_FILE and not path.is_absolute()) or not path.is_file():
+    if path.name == build.KERNEL_FILE and not path.is_absolute():
         return ""
+    if not path.is_file():  # a notebook's cell has no file, and keeps its lines in this cache
+        return linecache.getline(str(path), line).strip() if str(path) in linecache.cache else ""
     return "".join(path.read_text("utf-8", "replace").split("\n")[line - 1 : line]).strip()
 
 

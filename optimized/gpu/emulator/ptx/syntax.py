@@ -93,6 +93,7 @@ class Statement:
     guard: str = ""
     is_guard_negated: bool = False
     origin: Origin = ()
+    unused_bytes: int = 0  # of a load that the compiler has widened, a bit for each that it drops
 
 
 @dataclass
@@ -132,6 +133,7 @@ class Module:
         self.functions: dict[str, Function] = {}
         self.statements: list[Statement] = []  # of every function
         self._origin: Origin = ()
+        self._unused_bytes = 0  # of the next statement
         self._origins: dict[tuple[str, ...], Origin] = {}
         self._open: list[Block] = []
         self._parse(_COMMENT_OR_STRING.sub(_without_comment, text).rstrip())
@@ -169,6 +171,8 @@ class Module:
             self._directive(text, line)
         elif kind == "function":
             self._function(text, line)
+        elif found := re.match(r'\.pragma\s+"used_bytes_mask (0x[\da-fA-F]+|\d{1,10})"', text):
+            self._unused_bytes = ~int(found[1], 16 if "x" in found[1] else 10)
         elif kind == "section" or not text or text.startswith((".pragma", ".callprototype")):
             pass
         elif text.startswith(".") and not text.startswith(".branchtargets"):
@@ -275,6 +279,7 @@ class Module:
             operands.append(operand[1].strip())
             position = operand.end()
         statement = Statement(line, found[3], operands, found[2], bool(found[1]), self._origin)
+        statement.unused_bytes, self._unused_bytes = self._unused_bytes, 0
         items.append(statement)
         self.statements.append(statement)
 

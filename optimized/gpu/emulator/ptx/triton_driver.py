@@ -131,7 +131,9 @@ def _kernel(build: str, function: str, entry: str, trace: bool) -> RawKernel:
     paths = [path for name, path in files.items() if name.endswith(".ptx")]
     if not paths:
         raise ArgumentError("Triton has kept no PTX; unset TRITON_STORE_BINARY_ONLY")
-    return RawKernel.from_ptx(Path(paths[0]).read_bytes(), entry, trace=trace)
+    kernel = RawKernel.from_ptx(Path(paths[0]).read_bytes(), entry, trace=trace)
+    kernel.is_triton = True
+    return kernel
 
 
 class _Arguments:

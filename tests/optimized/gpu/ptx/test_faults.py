@@ -1,5 +1,6 @@
 """Bad PTX, bad launches and kernels that go wrong. No NVIDIA package is needed."""
 
+import linecache
 import random
 import re
 import signal
@@ -59,6 +60,24 @@ def test_faults(body, message, line):
     with pytest.raises(KernelFault, match=message) as caught:
         run_ptx(body, threads=64, blocks=2, max_steps=100_000)
     assert (caught.value.file, caught.value.line) == ("kernel.ptx", line)
+
+
+def test_the_bytes_that_a_widened_load_drops_may_be_unwritten():
+    write = "st.shared.v2.u32 [tile], {1, 2}; st.shared.u32 [tile+8], 3;"
+    read = "ld.shared.v4.u32 {%a, %b, %c, %d}, [tile];"
+    three_words = '.pragma "used_bytes_mask 4095";'
+    _, counts = run_ptx(f"{write} {three_words} {read}", threads=1)
+    assert counts.shared_bytes_read == 16
+    for faulty in read, f"{three_words} {read} {read}", f'.pragma "used_bytes_mask 0x1fff"; {read}':
+        with pytest.raises(KernelFault, match=r"unwritten shared memory: .* byte 12 "):
+            run_ptx(f"{write} {faulty}", threads=1)
+
+
+def test_a_fault_quotes_the_line_of_a_notebook_s_cell(monkeypatch):
+    monkeypatch.setitem(linecache.cache, "/no/cell.py", (0, None, ["a\n", "  stop()\n"], ""))
+    ptx = ptx_with(".loc 1 2 0\ntrap;") + '.file 1 "/no/cell.py"\n'
+    with pytest.raises(KernelFault, match=r"cell\.py:2: stop\(\)"):
+        RawKernel.from_ptx(ptx, "f")((1,), (1,), (np.zeros(4, np.uint64),))
 
 
 def test_atomics_and_writes_of_one_value_are_no_race():

@@ -105,6 +105,19 @@ def test_a_fault_names_the_line_of_python_and_the_argument():
     assert lines[-1].strip() in str(caught.value)
 
 
+@triton.jit
+def dot(x, y, out):
+    places = tl.arange(0, 128)
+    tl.store(out, tl.sum(tl.load(x + places) * tl.load(y + places)))
+
+
+def test_lanes_that_round_one_sum_differently_are_no_race():
+    x, y = np.random.default_rng(0).standard_normal((2, 128), F32)
+    out = np.zeros(1, F32)
+    emulator.triton(dot)[(1,)](x, y, out)
+    assert out[0] == pytest.approx(x @ y, rel=1e-5)
+
+
 def test_bad_input():
     x = np.zeros(64, F32)
     with pytest.raises(emulator.CompileError, match="power of 2"):

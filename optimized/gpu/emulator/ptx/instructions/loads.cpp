@@ -25,7 +25,9 @@ void load(Thread& t, const Op& op) {
   const Type& type = op.types[0];
   const int bytes = type.bytes();
   const char* from = t.address(op, 1);
+  unused_bytes = op.constant;
   before_access(t, op, from, to.size * bytes, EmuAccess::READ);
+  unused_bytes = 0;
   for (u32 i = 0; i < to.size; i++) {
     const u64 bits = read_bytes(from + i * bytes, bytes);
     t.r[to[i]] = type.kind == 's' ? type.extended(bits) : bits;

@@ -49,7 +49,7 @@ struct Op {
   Slot guard;
   u32 skips_if;  // the guard's value that skips it
   u64 modifiers;
-  int constant;  // the row's, or the number of a matrix instruction
+  int constant;  // the row's, the number of a matrix instruction, or a load's unused bytes
   Slot x[10];  // the operands, as Row describes them
   Type types[4];  // those in its name, in order
 
