@@ -170,5 +170,5 @@ def _undetermined(name: str, blind: Array) -> str:
     return (
         f"in {blind.sum()} of {blind.size} rows, such as {', '.join(rows)}, rounding may move the "
         "result by half its size, so a wrong one would pass too: the precision is too coarse for "
-        "so many keys, or for such large logits or biases"
+        "so many keys, or for such large logits or biases, as where a bias pads a whole row"
     )

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -30,7 +31,9 @@ def compare(
         list[str], typer.Option(help=f"A result to judge, once for each: {SPELLINGS}.")
     ],
     input: common.Input = None,
-    inputs: common.Inputs = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz that holds arg0, arg1, ..., in place of --input.")
+    ] = None,
     func: common.Func = None,
     as_json: common.AsJson = False,
     strict: Strict = False,
@@ -126,6 +129,7 @@ def _bisection_as_dict(report: Bisection) -> dict[str, Any]:
         "last_right": change and asdict(change.last_right),
         "suspects": list(map(asdict, change.suspects)) if change else [],
         "results": list(map(_as_dict, change.findings)) if change else [],
+        "failed": report.failed and asdict(report.failed),
         "passes": report.passes,
         "checked": report.checked,
         "gaps": [
@@ -161,6 +165,8 @@ def _print_bisection(report: Bisection) -> None:
         print(
             f"{report.verdict}: no change in {report.checked} checks, over {report.passes} passes."
         )
+    if report.failed:
+        print(f"The compiler itself failed in {_named(report.failed)}, so it made no result.")
     if report.gaps:
         print("Not checked:")
     longest = sorted(report.gaps, key=lambda gap: -len(gap.passes))[:MOST_LISTED]

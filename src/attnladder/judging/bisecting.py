@@ -55,12 +55,14 @@ class Bisection:
     checked: int = 0  # how often a function, after a pass, still gave its first results
     gaps: list[Gap] = field(default_factory=list)
     change: Change | None = None
+    failed: Pass | None = None  # in which the compiler gave up
 
     @property
     def verdict(self) -> Verdict:
         if self.change:
             return Verdict.FAIL
-        return Verdict.PASS if self.checked and not self.gaps else Verdict.UNDETERMINED
+        is_whole = self.checked and not self.gaps and not self.failed
+        return Verdict.PASS if is_whole else Verdict.UNDETERMINED
 
     @property
     def first_wrong(self) -> Pass | None:
@@ -102,6 +104,9 @@ def bisect(
         now = Pass(snapshot.number, snapshot.name, snapshot.line)
         report.passes = now.number
         on_pass(f"pass {now.number}, {now.name}")
+        if snapshot.has_failed:  # its IR is half made, and may follow the compiler's complaints
+            report.failed = now
+            return report
         found = list(functions(snapshot.text))
         stubs.update(name.removesuffix(ASYNC) for name, _ in found if name.endswith(ASYNC))
         for name, text in found:

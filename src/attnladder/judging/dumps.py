@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 from attnladder.reference.ir.modules.reader import MAX_CHARACTERS
 
-_BANNER = re.compile(rb"// (?:-----//|\*\*\*) IR Dump (Before|After) ([\w:<>-]{1,200})")
+_BANNER = re.compile(rb"// (?:-----//|\*\*\*) IR Dump (Before|After) ([\w:<>-]{1,200})( Failed)?")
 # MLIR indents a function's closing brace as it does its first line.
 _FUNCTION = re.compile(
     r"^(?P<indent> *+)(?:func|util)\.func (?:public )?@(?P<name>[\w$.]++)\(.*\{$", re.MULTILINE
@@ -26,6 +26,7 @@ class Snapshot(NamedTuple):
     line: int  # of its banner
     text: str
     is_whole: bool  # false if it is over the limit, and `text` only its start
+    has_failed: bool  # the compiler says so
 
 
 def snapshots(stream: BinaryIO) -> Iterator[Snapshot]:
@@ -36,18 +37,18 @@ def snapshots(stream: BinaryIO) -> Iterator[Snapshot]:
     pieces: list[bytes] = []
     number = line = size = 0
     current: tuple[str, int] | None = None
-    starts_a_line = True
+    starts_a_line, has_failed = True, False
 
     def finished() -> Iterator[Snapshot]:
         if current:
             text = b"".join(pieces).decode(errors="replace").replace("\r\n", "\n")
-            yield Snapshot(number, *current, text, size <= MAX_CHARACTERS)
+            yield Snapshot(number, *current, text, size <= MAX_CHARACTERS, has_failed)
 
     while piece := stream.readline(_PIECE):
         line += starts_a_line
         if banner := starts_a_line and _BANNER.search(piece, 0, 400):
             yield from finished()
-            pieces, size, current = [], 0, None
+            pieces, size, current, has_failed = [], 0, None, bool(banner[3])
             if banner[1] == b"After":
                 number, current = number + 1, (banner[2].decode().rstrip(":"), line)
             elif not number:

@@ -82,7 +82,7 @@ class Yardstick:
                 f"{name} has shape {shape_text(actual.shape)}, not {shape_text(expected.shape)}"
             )
         if expected.dtype.kind == "c":
-            actual, expected = (np.stack([x.real, x.imag], -1) for x in (actual, expected))
+            actual, expected = _real(actual.astype(expected.dtype)), _real(expected)
         is_float = expected.dtype in FLOATS or self._dtypes[at].kind == "c"
         actual, expected = actual.astype(F64), expected.astype(F64)
         if np.isnan(actual).any():  # a row without keys is 0 in kernels, and may be NaN as written
@@ -93,11 +93,23 @@ class Yardstick:
             return Finding(name, self._judge_integers(at, actual, expected), is_estimated=False)
         if (places := self._places_in_output[at]) is not None:
             return self._judge_output(at, actual, places, diagnose)
-        errors = [run.results[at] - self._exact.results[at] for run in self._noisy_runs]
-        if errors[0].dtype.kind == "c":
-            errors = [np.stack([error.real, error.imag], -1) for error in errors]
+        errors = [_real(run.results[at] - self._exact.results[at]) for run in self._noisy_runs]
         bound = _estimate(errors) + _roundoff(self._dtypes[at]) * _finite_size(expected)
-        return Finding(name, _judged(name, actual, expected, bound), is_estimated=True)
+        judgement = _judged(name, actual, expected, bound)
+        if judgement.verdict is Verdict.PASS and self._hides_the_scores(at, expected, bound):
+            reason = (
+                "an attention that ignored Q and K would pass too: with these weights and inputs "
+                "the scores move the result by little more than rounding does"
+            )
+            judgement = replace(judgement, verdict=Verdict.UNDETERMINED, reason=reason)
+        return Finding(name, judgement, is_estimated=True)
+
+    def _hides_the_scores(self, at: int, expected: Array, bound: Array) -> bool:
+        """Whether a result depends on the scores, and yet would not fail without them."""
+        flat = _real(self._without_scores.results[at]).astype(F64)
+        if np.allclose(flat, expected, 1e-12, 0, equal_nan=True):
+            return False
+        return _judged("", flat, expected, bound).verdict is not Verdict.FAIL
 
     def _judge_integers(self, at: int, actual: Array, expected: Array) -> Judgement:
         """They must be equal, unless rounding decides them, as it may an argmax."""
@@ -170,6 +182,15 @@ class Yardstick:
             )
 
         return list(map(places, self._run(counting).results, self._exact.results))
+
+    @cached_property
+    def _without_scores(self) -> _Run:
+        def with_q_of_zeros(op: Op, call: Call) -> Arrays:
+            problem = call.problem
+            flat = problem.with_operands(np.zeros_like(problem.q), problem.k, problem.v)
+            return _results(call, exact(flat))
+
+        return self._run(with_q_of_zeros) if self._calls else self._exact
 
     @cached_property
     def _noisy_inputs(self) -> list[_Run]:
@@ -252,6 +273,11 @@ def _exactly(op: Op, call: Call) -> Arrays:
 def _mean(state: Arrays) -> Array:
     acc = state[Kind.ACC]
     return np.asarray(acc / state[Kind.ROW_SUM].reshape(*acc.shape[:-1], 1))
+
+
+def _real(array: Array) -> Array:
+    """Complex numbers get a last axis for their two parts."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
 def _roundoff(dtype: DType) -> float:

@@ -84,6 +84,30 @@ def test_a_padded_row_is_undetermined(command):
     command(*words, "--strict", status=1)
 
 
+RESIDUAL = """func.func @f(%q: T, %k: T, %v: T) -> T {
+  %none = torch.constant.none
+  %no = torch.constant.bool false
+  %zero = torch.constant.float 0.0
+  %one = torch.constant.int 1
+  %a = torch.aten.scaled_dot_product_attention %q, %k, %v, %none, %zero, %no, %none, %no
+    : T, T, T, !torch.none, !torch.float, !torch.bool, !torch.none, !torch.bool -> T
+  %y = torch.aten.add.Tensor %a, %v, %one : T, T, !torch.int -> T
+  return %y : T
+}
+""".replace(" T", " !torch.vtensor<[1,2,8,16],f16>")
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(1, "pass"), (1e-3, "undetermined")])
+def test_a_model_passes_only_if_its_scores_matter(command, tmp_path, size, verdict):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 8, 16)).astype(np.float16)
+    (tmp_path / "f.mlir").write_text(RESIDUAL)
+    np.savez("in.npz", arg0=size * q, arg1=k, arg2=v)
+    np.save("out.npy", al.attention(size * q, k, v) + v)
+    said = command("compare", "f.mlir", "--inputs", "in.npz", "--actual", "@out.npy")
+    assert f"out0: {verdict}" in said
+    assert ("ignored Q and K" in said) == (verdict == "undetermined")
+
+
 SUM = """func.func @f(%a: tensor<2x2xbf16>, %b: tensor<2x2xbf16>) -> tensor<2x2xbf16> {
   %c = arith.addf %a, %b : tensor<2x2xbf16>
   return %c : tensor<2x2xbf16>
@@ -149,6 +173,13 @@ def test_bisect_names_the_pass_or_the_narrowest_range(command, tmp_path):
     )
 
 
+def test_bisect_says_if_the_compiler_failed(command, tmp_path):
+    tiny = str(al.load("tiny"))
+    report = bisected(command, tmp_path, 0, A=tiny, B=tiny, **{"C Failed": tiny})
+    assert (report["verdict"], report["failed"]["name"]) == ("undetermined", "C")
+    assert "failed in C" in command("bisect", "dump")
+
+
 def test_a_file_that_is_no_dump_is_refused(command, tmp_path):
     (tmp_path / "f.mlir").write_text(SUM)
     assert "--mlir-print-ir-after-all" in command("bisect", "f.mlir", status=2)
@@ -159,9 +190,9 @@ def test_a_dump_is_read_a_pass_at_a_time_and_one_that_is_too_long_is_cut(monkeyp
     banner = b"// -----// IR Dump After A (a) //----- //\n"
     stream = io.BytesIO(banner + b"short\n" + banner + b"long\n" * 1000)
     passes = dumps.snapshots(stream)
-    assert next(passes)[3:] == ("short\n", True)
+    assert next(passes)[3:5] == ("short\n", True)
     assert stream.tell() < 100
-    assert next(passes)[3:] == ("long\n" * 20, False)
+    assert next(passes)[3:5] == ("long\n" * 20, False)
 
 
 @pytest.mark.slow

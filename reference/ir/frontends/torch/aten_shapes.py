@@ -228,6 +228,21 @@ def cat(call: Call, parts: list[Traced], dim: int) -> Traced:
     return rearranging.concatenate([cast(part, call.element) for part in parts], dim)
 
 
+@rule("diff")
+def differences(
+    call: Call, x: Traced, times: int, dim: int, before: Traced | None, after: Traced | None
+) -> Traced:
+    """Each element less the one before. `transformers` finds packed sequences with it."""
+    if not 0 <= times <= MOST_PARTS:
+        raise Invalid(f"it takes differences {times} times")
+    if times:
+        x = cat(call, [part for part in (before, x, after) if part is not None], dim)
+    for _ in range(times):
+        later, earlier = rearranging.sliced(x, dim, 1), rearranging.sliced(x, dim, 0, -1)
+        x = apply("ne" if x.element == BIT else "sub", later, earlier)
+    return x
+
+
 @rule("stack")
 def stack(call: Call, parts: list[Traced], dim: int) -> Traced:
     parts = [rearranging.unsqueeze(cast(part, call.element), dim) for part in parts]

@@ -55,6 +55,21 @@ def test_a_model_that_iree_lowered_runs():
     assert program.why_not_lifted() is None
 
 
+@pytest.mark.parametrize("times", [1, 2])
+def test_differences(times):
+    row, result = "!torch.vtensor<[4],si64>", f"!torch.vtensor<[{8 - times}],si64>"
+    text = f"""func.func @f(%x: {row}, %before: {row}) -> {result} {{
+      %n = torch.constant.int {times}
+      %dim = torch.constant.int -1
+      %none = torch.constant.none
+      %y = torch.operator "torch.aten.diff"(%x, %n, %dim, %before, %none)
+        : ({row}, !torch.int, !torch.int, {row}, !torch.none) -> {result}
+      return %y : {result}
+    }}"""
+    x, before = np.array([[1, 4, 9, 16], [7, 0, 2, 2]])
+    assert al.parse(text).run(x, before)[0].tolist() == np.diff([*before, *x], times).tolist()
+
+
 def test_a_global_may_have_properties():
     assert al.load(shared_file("cases/ir/global_props.mlir")).run(np.array([1, 2]))[0].tolist() == [
         2,
