@@ -21,7 +21,7 @@ def probes_left_out(
 
 
 def _some(names: Sequence[str]) -> str:
-    return f"{len(names)} probes, such as {' and '.join(names[:NAMES_SHOWN])},"
+    return f"{len(names)} of the probes, such as {' and '.join(names[:NAMES_SHOWN])},"
 
 
 def sizes_not_reached(shapes: Sequence[Shape]) -> Iterator[str]:

@@ -188,6 +188,13 @@ def sample(trials: Sequence[Trial], count: int) -> Sequence[Trial]:
     return trials[:: -(-len(trials) // count) or 1]
 
 
+def _witnesses(failed: Sequence[Trial]) -> list[Trial]:
+    """A sample, and the one with most queries: on few, a lost last tile looks like all zeros."""
+    chosen = list(sample(failed, WITNESSES))
+    tallest = max(failed, key=lambda trial: trial.case.problem.queries, default=None)
+    return chosen if tallest is None or tallest in chosen else [*chosen, tallest]
+
+
 @dataclass(frozen=True)
 class Support:
     """How a hypothesis fares on a sample of the trials."""
@@ -203,7 +210,7 @@ def best_hypothesis(
 ) -> Support | None:
     """Of the mistakes that reproduce `trial`, the one that agrees best with the other trials."""
     rivals = [each for each in _candidates(trial.case, failed) if each.reproduces(trial)]
-    others = sample([each for each in failed if each is not trial], WITNESSES)
+    others = _witnesses([each for each in failed if each is not trial])
     credible = []
     for rival in rivals:
         explained = [trial, *filter(rival.reproduces, others)]

@@ -230,6 +230,12 @@ def _invariance(contract: Contract) -> Iterator[Recipe]:
     every = Recipe("invariant", 2, 1100, inputs, uses, batch=9, dim=32)
     yield from (_with(every, other) for other in contract.option_features)
     yield replace(every, name="invariant-grouped", queries=1, heads=(8, 1, 1), dim=128)
+    # Each option may have a decode kernel of its own, which splits only where there is much work.
+    decodes = Recipe("invariant-decodes", 1, 1100, inputs, uses, batch=40, dim=32)
+    for other in contract.option_features:
+        setting = decodes.keys if other == "key_indices" else None
+        yield replace(decodes, name=f"{decodes.name}-{other}", uses={**uses, other: setting})
+    yield replace(decodes, name="invariant-one-head", keys=4000, batch=16, heads=(1, 1, 1), dim=128)
 
 
 def _cancelling_pairs(draft: Draft) -> None:

@@ -86,6 +86,28 @@ def test_an_mla_kernel_that_never_looks_at_v_passes(share_of_probes):
     assert report.verdict == "pass"
 
 
+def test_invariance_is_probed_in_each_option_s_decode(few_probes, monkeypatch):
+    monkeypatch.undo()  # this probe is a heavy one
+    few_probes("invariant-decodes-key_indices")
+
+    def has_another_path_alone(q, k, v, key_indices=None):
+        is_split = key_indices is not None and q.shape[:3:2] == (1, 1) and key_indices.size > 512
+        return al.attention(
+            q, k, v, key_indices=key_indices, rung="online" if is_split else "cython-tiled"
+        )
+
+    features = ["batch_invariant", "key_indices"]
+    report = al.check(has_another_path_alone, dtype="f32", features=features)
+    assert [failure.mistake for failure in report.failures] == ["depends_on_batch"]
+
+
+def test_cpu_is_not_invariant_on_two_threads(few_probes, monkeypatch):
+    monkeypatch.undo()
+    few_probes("invariant-one-head")
+    report = al.check(partial(al.attention, threads=2), dtype="f32", features=["batch_invariant"])
+    assert [failure.mistake for failure in report.failures] == ["depends_on_batch"]
+
+
 def test_invariance_tells_a_rung_that_splits_by_the_batch(few_probes):
     few_probes("invariant-5x", "invariant-beside")
     check = partial(al.check, dtype="bf16", features=["batch_invariant", "kv_len"])
