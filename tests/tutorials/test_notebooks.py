@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from attnladder.tutorials.handing_out import course_files, hand_out
+from attnladder.tutorials.handing_out import course_files, first_cell, hand_out
 from attnladder.tutorials.images import named_images
 from attnladder.tutorials.running import NOTEBOOKS, execute
 from support import ROOT, peer
@@ -15,6 +15,8 @@ every_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path:
 
 # What a check prints once it has taken a few seconds, which depends on the machine.
 PROGRESS = r"attnladder: (probe \d+ of \d+: |the probes are done).*\n"
+
+NEEDS = {"10": ["nvidia.cu13"], "12": ["triton"], "14": ["mpi4py"]}
 
 # What the prose relies on, by notebook: patterns, in the order in which they are printed.
 CLAIMS = {
@@ -41,7 +43,7 @@ CLAIMS = {
         "%scaled_q +mulf\n%scores +mulf, addf\n(.*\n)+%new_acc +mulf, addf\n%attention +divf",
         "%scores +MFMA.*\n(.* -\n)+%new_acc +VMFMA",
     ],
-    5: ["Python: ", "the rung cpu: ", "Skipped: "],
+    5: ["Python: ", "NumPy: ", "exp in vectors: ", "the rung cpu: ", "Skipped: "],
     6: [
         "differ at: {'0x7f': nan, '0xff': nan}",
         r"(near .* scaled one by 2\.[6-9]%\n){3}",
@@ -71,6 +73,37 @@ CLAIMS = {
         "tiled, not repeated",
         "logits-at--100",
     ],
+    10: [
+        "tiling is right. global_bytes_read: 4,202,496 -> 73,728",
+        "global_sectors_read: 36,864 -> 6,144",
+        r"mma.sync is right. instructions: \d,\d{3},\d{3} -> \d{3},\d{3}\n",
+        "bank_conflicts: 14,336 -> 0",
+        "barriers: 8 -> 4",
+        "barriers: 4 -> 8",
+        "more warps: True",
+    ],
+    11: [
+        "(grad_. predicts the change: True\n){3}",
+        "the same delta: True\nthe same gradients: True",
+        "strip_backward is right\nforgets_delta fails: delta_not_subtracted",
+    ],
+    12: [
+        r"18\.\]",
+        r"sm_80 uses \['mma.sync', 'ldmatrix', 'cp.async', 'shfl'\]\nsm_90 uses \['wgmma'",
+        "right for 256 keys\nFAILED",
+        "it passes: True",
+    ],
+    13: [
+        "padded: 378 scores; packed: 100",
+        "(from pages, the same: True\n){3}",
+        "merged, the same: True",
+        "10 times better: True",
+    ],
+    14: ["four processes agree", r"stripes are 1\.8\d times"],
+    15: [
+        r"right: .* to 2\.[0-4]\n.* to 2\.\d\nno mask: .* to 0\.\d",
+        "backward is within the bound\nonly_grad_v is caught",
+    ],
 }
 
 
@@ -94,7 +127,7 @@ def add_answers(notebook):
     return numbers
 
 
-def test_there_are_nine_in_order():
+def test_they_are_numbered_in_order():
     assert [int(path.name[:2]) for path in NOTEBOOKS] == list(CLAIMS)
 
 
@@ -107,9 +140,28 @@ def test_it_is_stored_without_outputs(notebook):
 
 @every_notebook
 def test_it_opens_with_a_question_and_ends_with_exercises(notebook):
-    first, *_, last = sources(notebook, "markdown")
-    assert re.match(r"# \d\. .*\n\n\*\*[^*]*\?\*\*", first)
-    assert last.startswith("## Exercises")
+    first, *rest = sources(notebook, "markdown")
+    assert re.match(r"# \d+\. .*\n\n\*\*[^*]*\?\*\*", first)
+    assert re.search(r"\*\*Aims\.\*\* .*\*\*Time\.\*\* ", first, re.DOTALL)
+    assert re.search(r"arXiv:([\d.]+)\]\(https://arxiv.org/abs/\1\)", first)
+    assert [cell for cell in rest if cell.startswith("## ")][-1].startswith("## Exercises")
+    assert any("with exercise(" in cell for cell in sources(notebook, "code"))
+
+
+@every_notebook
+def test_its_first_cell_installs_the_package(notebook):
+    first = sources(notebook, "code")[0]
+    assert first == first_cell(re.search(r"attnladder\[(.*?)\]", first)[1])
+
+
+@every_notebook
+def test_it_imports_only_what_the_reference_page_lists(notebook):
+    page = (ROOT / "docs/reference.md").read_text()
+    code = "\n".join(sources(notebook, "code"))
+    for module, names in re.findall(r"(?m)^from (attnladder\.\S+) import (.*)", code):
+        if module != "attnladder.emulator":
+            (row,) = (line for line in page.splitlines() if line.startswith(f"| `{module}` |"))
+            assert all(f"`{name}`" in row for name in names.split(", "))
 
 
 def test_every_link_leads_to_a_file_that_students_get():
@@ -126,7 +178,13 @@ def test_every_link_leads_to_a_file_that_students_get():
 @pytest.mark.slow
 @every_notebook
 def test_it_runs(notebook, tmp_path, monkeypatch):
-    for name in "jupyterlab", "ipywidgets", "matplotlib", "Cython":
+    for name in (
+        "jupyterlab",
+        "ipywidgets",
+        "matplotlib",
+        "Cython",
+        *NEEDS.get(notebook.name[:2], []),
+    ):
         peer(name)
     for empty in "IPYTHONDIR", "HF_HUB_CACHE":  # none of the user's settings, and no model
         monkeypatch.setenv(empty, str(tmp_path / empty))

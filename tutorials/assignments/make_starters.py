@@ -17,13 +17,17 @@ _BLANKS = {
     ".cu": ['assert(!"not written yet");'],
     ".hip": ['assert(!"not written yet");', "return {};"],
 }
+_TRITON_BLANK = ['tl.static_assert(False, "not written yet")']  # a kernel cannot raise
 
 
 def starter(solution: Path) -> str:
-    def blank(solved: re.Match[str]) -> str:
-        return "".join(f"{solved[1]}{line}\n" for line in _BLANKS[solution.suffix])
+    text = solution.read_text("utf-8")
+    lines = _TRITON_BLANK if "@triton.jit" in text else _BLANKS[solution.suffix]
 
-    return _SOLVED.sub(blank, solution.read_text("utf-8"))
+    def blank(solved: re.Match[str]) -> str:
+        return "".join(f"{solved[1]}{line}\n" for line in lines)
+
+    return _SOLVED.sub(blank, text)
 
 
 if __name__ == "__main__":

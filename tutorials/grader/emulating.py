@@ -96,12 +96,3 @@ def require_shared_out(counts: Mapping[str, Any], kind: str, least: float, hint:
             f"share of the threads by which {memory} memory is {verb}: {share:.0%}, where the "
             f"least is {least:.0%}\n{hint}"
         )
-
-
-def tensor_core_products(counts: Mapping[str, Any]) -> int:
-    """The multiplications that the matrix instructions made, whatever their shapes."""
-    total = 0
-    for name, count in counts["matrix_instructions"].items():
-        m, n, k = map(int, re.findall(r"(\d+)x(\d+)x(\d+)", name)[0])
-        total += count * m * n * k
-    return total

@@ -106,6 +106,10 @@ def require_oracle(
     """The oracle passes it, on the probes up to a size whose names start with any `families`."""
     cases = _cases(contract, seed, most_scores, families)
     subject = Subject(lambda *args, **options: attend(student, *args, **options)[0])
+    return require_passing(subject, cases, contract)
+
+
+def require_passing(subject: Subject, cases: list[Case], contract: Contract) -> str:
     report = examine(subject, cases, contract.limits, strict=True)
     if report.ok:
         return f"passed {report.probes} probes"

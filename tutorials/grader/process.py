@@ -20,6 +20,7 @@ WATCH_EVERY = 0.1  # seconds
 OUTPUT_KEPT = 600  # bytes, from the end
 # Threads would add to the memory and change the order of sums from one machine to the next.
 _ENVIRONMENT = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "PYTHONUNBUFFERED"), "1")
+_ENVIRONMENT["TRITON_DEFAULT_FP_FUSION"] = "1"  # its default, of which it would otherwise warn
 
 
 class Ended(Exception):

@@ -129,6 +129,11 @@ class Student:
         request = {"do": "launch_triton", "grid": grid, "arch": arch, "options": constants}
         return self._run(request, name, args, writes)
 
+    def drive(self, driver: str, name: str, *args: Any, **setting: Any) -> Any:
+        """Run `name` through `driver`, a "module.function" of `child.drivers`, for its result."""
+        request = {"do": "drive", "driver": driver, "setting": setting}
+        return self._run(request, name, args, ()).returned
+
     def stop(self) -> None:
         if self._process:
             self._process.close()

@@ -68,7 +68,7 @@ def test_the_starter_gets_nothing(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "mistake"), [(name, each) for name in ASSIGNMENTS for each in WRONG_ANSWERS[name]]
+    ("name", "mistake"), [(name, each) for name in WRONG_ANSWERS for each in WRONG_ANSWERS[name]]
 )
 def test_a_wrong_answer_loses_its_parts_and_is_told_why(name, mistake):
     edits, loses = WRONG_ANSWERS[name][mistake]

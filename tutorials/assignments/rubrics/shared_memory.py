@@ -4,9 +4,11 @@ import re
 
 import numpy as np
 
-from attnladder.reference.core.formats import F32, F64, Array
+from attnladder.reference.core.formats import F32, Array
 from attnladder.reference.oracle.contract import declare
 from attnladder.reference.oracle.probes.draft import Recipe
+from attnladder.tutorials.assignments.rubrics import gpu_work
+from attnladder.tutorials.assignments.rubrics.gpu_work import ROWS, SECTOR, SLACK
 from attnladder.tutorials.grader import emulating, judging
 from attnladder.tutorials.grader.rubric import Assignment, Part
 from attnladder.tutorials.grader.student import Reply, Student, Wrong
@@ -14,11 +16,8 @@ from attnladder.tutorials.grader.student import Reply, Student, Wrong
 WARP, BLOCK_Q = 32, 64
 CONTRACT = declare("f32", limits={"head_sizes": (2, 7, 16, 32)})
 MOST_SCORES = 10_000
-ROWS = 5
 FEWEST_SHUFFLES, MOST_SHUFFLES = 5, 12  # for a row: one reduction; two, and two broadcasts
 BEYOND_A_STACK = 70_000  # keys, whose scores fit neither a thread's stack nor shared memory
-SLACK = 1.25  # over the fewest bytes
-SECTOR = 32  # bytes
 # The shares of a block's threads that must work. It will do if one of its two warps copies.
 MOST_THREADS, ONE_WARP = 0.75, 0.45
 
@@ -31,29 +30,20 @@ def _attend(student: Student, q: Array, k: Array, v: Array, **how: bool) -> tupl
     return reply.written[0], reply
 
 
-def _require_lse(student: Student, scores: Array, hint: str) -> Reply:
+def _row_lse(student: Student, scores: Array) -> Reply:
     args = scores, np.full(ROWS, np.nan, F32), scores.shape[1]
-    reply = emulating.launch(student, "row_lse", (ROWS,), WARP, *args, writes=[1], as_written=True)
-    exact = np.logaddexp.reduce(scores.astype(F64), 1)
-    hint = f"each row has {scores.shape[1]} keys; {hint}"
-    judging.require_close(reply.written[0], exact, "lse", hint, 1e-5 + 1e-6 * np.abs(exact))
-    return reply
+    return emulating.launch(student, "row_lse", (ROWS,), WARP, *args, writes=[1], as_written=True)
 
 
 def lse(student: Student, seed: int) -> str:
-    rng = np.random.default_rng(seed)
-    for keys in 32, 128, 33, int(rng.integers(200, 300)), 5, 1:
-        scores = rng.standard_normal((ROWS, keys), F32)
-        _require_lse(student, scores, "every key must count once")
-        _require_lse(student, scores - 300, "the scores are near -300, so a max of 0 is too high")
-        scores[range(ROWS), rng.integers(keys, size=ROWS)] = 300
-        _require_lse(student, scores, "one score is 300, and exp overflows above 88")
-    return "right at 6 lengths"
+    return gpu_work.require_any_lse(student, _row_lse, seed)
 
 
 def shuffles(student: Student, seed: int) -> str:
     scores = np.random.default_rng(seed).standard_normal((ROWS, 1000), F32)
-    counts = _require_lse(student, scores, "work counts only if it is right").counts
+    counts = gpu_work.require_lse(
+        student, _row_lse, scores, "work counts only if it is right"
+    ).counts
     made = counts["shuffles"] // ROWS
     if made < FEWEST_SHUFFLES:
         raise Wrong(f"it makes {made} shuffles a row; to combine 32 lanes takes {FEWEST_SHUFFLES}")

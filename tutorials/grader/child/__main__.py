@@ -127,6 +127,21 @@ def call(
     return {"returned": returned, "written": _written(before, args), "counts": counts}
 
 
+def drive(
+    file: Path, driver: str, name: str, args: list[Any], setting: dict[str, Any]
+) -> dict[str, Any]:
+    home, function = driver.split(".")
+    run = getattr(importlib.import_module(f".drivers.{home}", __package__), function)
+    if not hasattr(sys.modules[file.stem], name):
+        raise Missing(_load_error or f"the file defines nothing named {name}")
+    try:
+        with np.errstate(all="ignore"):
+            returned = run(getattr(sys.modules[file.stem], name), *args, **setting)
+    except NameError as error:
+        raise (Missing(_load_error) if _load_error else error) from None
+    return {"returned": returned, "written": [None] * len(args), "counts": {}}
+
+
 def launch(
     file: Path,
     name: str,
@@ -198,7 +213,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[1] < LARGEST_FILE:  # or it is lower yet
         resource.setrlimit(resource.RLIMIT_FSIZE, (LARGEST_FILE, LARGEST_FILE))
-    answered = start, build, load, call, launch, launch_triton
+    answered = start, build, load, call, drive, launch, launch_triton
     requests: dict[str, Any] = {each.__name__: each for each in answered}
     stream = connection.makefile("rb")
     while True:
