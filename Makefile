@@ -8,7 +8,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 COMPILED := $(shell find optimized/cpu -name '*.pyx' -o -name '*.pxd' -o -name '*.cpp' -o -name '*.hpp' \
 	-o -name '*.h' -o -name CMakeLists.txt) optimized/format_codes.h
 
-.PHONY: install demo lab test test-all gpu-check lint images clean
+.PHONY: install demo lab test test-all gpu-check lint images book clean
 
 install: $(VENV)/installed
 
@@ -42,6 +42,10 @@ images: $(VENV)/course
 	$(BIN)/attnladder layout mfma_f32_16x16x32 --chain --plot plots/images/lanes-chain.png
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/attnladder bench --plots plots/images --rounds 9
+
+book: install
+	$(BIN)/python -m pip install --quiet --editable '.[book]'
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python docs/book.py build/book
 
 clean:
 	rm -rf $(VENV) build dist

@@ -3,6 +3,8 @@
 import json
 import posixpath
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -205,6 +207,19 @@ def test_it_runs(notebook, tmp_path, monkeypatch):
         assert found, f"{claim!r} is not in:\n{printed}"
         printed = printed[found.end() :]
     assert all((ROOT / "plots/images" / name).exists() for name in named_images(executed))
+
+
+@pytest.mark.slow
+def test_the_book_has_every_page_and_no_solution(tmp_path):
+    peer("myst_nb")
+    subprocess.run(
+        [sys.executable, ROOT / "docs/book.py", tmp_path, "--no-run-notebooks"], check=True
+    )
+    searched = (tmp_path / "searchindex.js").read_text()
+    assert all(page.stem in searched for page in (*NOTEBOOKS, *ROOT.glob("docs/*.md")))
+    answer = b"dealt out like cards\n    # solution ends"
+    assert answer in (ROOT / "tutorials/assignments/solutions/ring_attention.py").read_bytes()
+    assert not any(answer in file.read_bytes() for file in tmp_path.rglob("*.*") if file.is_file())
 
 
 @pytest.mark.slow
