@@ -119,6 +119,24 @@ def require_passing(subject: Subject, cases: list[Case], contract: Contract) -> 
     raise Wrong("\n".join(lines))
 
 
+def require_no_lowest_score(student: Student, attend: Attend, **options: Any) -> None:
+    """No finite number stands in for -inf, as the first max or as the mask.
+
+    The oracle cannot bound the weights of scores this large. But a query that sees one key gets
+    that key's value whatever the score is. Under a causal mask, a second key is hidden from it.
+    """
+    keys = 2 if options.get("causal") else 1
+    q, k = np.full((2, 1, 1, keys, 2), 1e17, F32)
+    v = np.arange(1, 2 * keys + 1, dtype=F32).reshape(k.shape)
+    k[0, 0, 0] *= -1
+    out = as_array(attend(student, q, k, v, **options)[0], "the result", q.shape)
+    hint = (
+        "query 0 sees only key 0, with a score of -1.4e34. Start the max at -inf, and hide a key "
+        "with -inf: a real score can be lower than any other number"
+    )
+    require_close(out[0, 0, 0], v[0, 0, 0], "the first row of the result", hint, 1e-5)
+
+
 def counts_of(student: Student, attend: Attend, case: Case, **how: Any) -> dict[str, Any]:
     """The work of one call. It counts only if the result is right."""
     returned, reply = attend(student, case.q, case.k, case.v, **case.options, **how)
@@ -155,7 +173,7 @@ def require_one_pass(student: Student, dtype: DType, seed: int, **options: Any) 
     Whichever of two passes is the longer, a key near one end of the row or the other shows it.
     """
     k, v = np.random.default_rng(seed).random((2, 1, 1, WATCHED_KEYS, 2), F32).astype(dtype)
-    q, huge = np.full((1, 1, 1, 2), 4, dtype), np.full(2, 400, dtype)
+    q, huge = np.full((1, 1, 4, 2), 4, dtype), np.full(2, 400, dtype)
 
     def run(keys: Array, change: Change) -> Reply:
         return student.call("attention", q, keys, v, change=change, **options)
@@ -173,5 +191,6 @@ def require_one_pass(student: Student, dtype: DType, seed: int, **options: Any) 
             raise Wrong(
                 f"it makes more than one pass over the keys: key {key:,} of {WATCHED_KEYS:,} is "
                 "read in both halves of the call\nThe online softmax needs no pass to find the "
-                "max first. Read each tile once, and rescale the sums when it raises the max"
+                "max first. Read each tile once, for all 4 queries together, and rescale the sums "
+                "when it raises the max"
             )

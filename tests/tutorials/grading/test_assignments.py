@@ -45,7 +45,8 @@ def test_the_handout_lists_the_rubric_and_its_links_lead_somewhere(name):
     listed = re.findall(r"(?m)^\| `(\w+)` \| (\d+) \|", handout)
     assert listed == [(part.name, str(part.points)) for part in ASSIGNMENTS[name].parts]
     assert sum(part.points for part in ASSIGNMENTS[name].parts) == 10
-    for link in re.findall(r"\]\((.*?)\)", handout):
+    prose = re.sub(r"(?s)```.*?```", "", handout)  # Triton's kernel[grid](...) is no link
+    for link in re.findall(r"\]\((.*?)\)", prose):
         assert link in files_to_hand_out() or (FOLDER / link).exists(), link
 
 

@@ -60,6 +60,11 @@ NUMPY_OVERWRITES = """\
             seen = np.tri(rows, stop - first, top + past_len - first)
             scores[:] = np.where(seen, q[top : top + rows] @ k[first:stop].T / dim**0.5, -np.inf)
 """
+EACH_QUERY_ALONE = """\
+    if queries > 1:
+        rows = [attention(q[:, :, i : i + 1], k, v, causal, past_len + i) for i in range(queries)]
+        return np.concatenate(rows, 2)
+"""
 COPY = "for (int i = threadIdx.x; i < count * dim; i += BLOCK_Q) {"
 LANE_LOOPS = (
     "for (int j = threadIdx.x; j < keys; j += WARP) row_max",
@@ -77,6 +82,45 @@ def in_lanes(loop):
 
 
 LAZY = {
+    "a-pass-for-each-query": (
+        "online_softmax",
+        "memory",
+        before("    out = np.zeros_like(q)", EACH_QUERY_ALONE),
+        "for all 4 queries together",
+    ),
+    "the-max-starts-at-a-number": (
+        *("online_softmax", "unmasked", {"full(queries, -np.inf": "full(queries, -1e30"}),
+        "Start the max at -inf",
+    ),
+    "no-max-in-a-wider-float": (
+        *("interpreter_ops", "softmax"),
+        {"x.astype(np.float32) - reduce_max(x, [axis])": "x.astype(np.longdouble)"},
+        "each row's own max",
+    ),
+    "q-and-k-are-widened": (
+        *("fp8_attention", "attention"),
+        {"product(q, k[tile].swapaxes(2, 3))": "q.astype('f4') @ k[tile].astype('f4').mT"},
+        "multiplications in `product`",
+    ),
+    "one-stop-for-all-blocks": (
+        *("tiled_cython", "skipping", {"top + rows + past_len": "queries + past_len"}),
+        "must stop at the last key that it sees itself",
+    ),
+    "skips-only-without-a-cache": (
+        *("mma_attention", "skipping"),
+        {"top + BLOCK_Q + past_len": "past_len ? keys : top + BLOCK_Q"},
+        "past_len=37",
+    ),
+    "a-strip-as-wide-as-the-keys": (
+        *("capstone", "tiles"),
+        {
+            "row_max, row_sum, acc = np.float32(-np.inf), 0, 0": (
+                "row_max, row_sum, acc, strip = np.float32(-np.inf), 0, 0, []"
+            ),
+            "            row_max = new_max": "            row_max = new_max; strip.append(scores)",
+        },
+        "Its scores grow with the keys",
+    ),
     "two-passes": (
         *("online_softmax", "memory", before(TILES, MAX_FIRST.format(when="causal"))),
         "more than one pass",

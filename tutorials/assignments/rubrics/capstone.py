@@ -24,9 +24,11 @@ CONTRACT = declare(
     limits={"square": True, "alignment": "start", "always": "lse", "max_keys": 300},
 )
 MOST_SCORES = 24_000
+FEWER_TOKENS, TOKENS, DIM = 768, 1280, 2  # where work is counted
 STEPS = 25
 PROMPT, WRITTEN = "The value of ", 20
 LONG_CACHE = 4096  # tokens
+SHARP = 60  # a factor on the queries
 _numbers = count()
 
 
@@ -57,6 +59,12 @@ def forward(student: Student, seed: int) -> str:
 
     found = judging.require_oracle(student, attend, CONTRACT, seed, MOST_SCORES // 6)
     _require_right_on_many_tiles(student, "forward", seed)
+
+    def out_alone(student: Student, *operands: Array, **options: Any) -> tuple[Any, Reply]:
+        returned, reply = attend(student, *operands, **options)
+        return returned[0], reply
+
+    judging.require_no_lowest_score(student, out_alone, causal=True)
     return found
 
 
@@ -68,21 +76,33 @@ def backward(student: Student, seed: int) -> str:
     return found
 
 
+def _require_only_tiles(student: Student, name: str, seed: int) -> None:
+    """A strip of a few queries by all the keys is small too, but it grows with the keys."""
+    peaks, results = [], []
+    for tokens in FEWER_TOKENS, TOKENS:
+        case = _random_cases(seed, 1, tokens, DIM, True)[name]
+        reply = student.call(name, *case.operands.values(), True, traced=True)
+        tiling.require_right(case, reply.returned)
+        tiling.require_small_peak(name, reply.counts, case.q, case.k)
+        peaks.append(reply.counts["peak_bytes"])
+        results.append(F32.itemsize * sum(result.size for result in reply.returned))
+    what = f"further bytes that {name} allocates for {TOKENS:,} tokens over {FEWER_TOKENS}"
+    hint = "Its scores grow with the keys. Finish with each tile of them before you make the next"
+    judging.require_at_most(peaks[1] - peaks[0], 10 * (results[1] - results[0]), what, hint)
+
+
 def tiles(student: Student, seed: int) -> str:
-    tokens, dim = 1280, 4
 
     def reads_when(name: str, causal: bool) -> int:
-        case = _random_cases(seed, 1, tokens, dim, causal)[name]
-        slow = {at: dim for at, operand in enumerate(case.operands) if operand in ("q", "k", "v")}
+        case = _random_cases(seed, 1, TOKENS, DIM, causal)[name]
+        slow = {at: DIM for at, operand in enumerate(case.operands) if operand in ("q", "k", "v")}
         returned, reads = tiling.watched(student, name, [*case.operands.values(), causal], slow)
         tiling.require_right(case, returned)
         return reads
 
-    for name, case in _random_cases(seed, 1, tokens, dim, True).items():
-        reply = student.call(name, *case.operands.values(), True, traced=True)
-        tiling.require_right(case, reply.returned)
-        tiling.require_small_peak(name, reply.counts, case.q, case.k)
-        found = tiling.require_few_reads(name, tokens, partial(reads_when, name))
+    for name in "forward", "backward":
+        _require_only_tiles(student, name, seed)
+        found = tiling.require_few_reads(name, TOKENS, partial(reads_when, name))
     return found
 
 
@@ -105,7 +125,10 @@ class _TheirCache:
         self.peaks.append(peak)
         if judged:
             case = Case("step", q, self._k, self._v, {"causal": True, "past_len": past_len})
-            tiling.require_right(case, out, f"{past_len} tokens were cached before this step")
+            why = f"{past_len} tokens were cached before this step"
+            if np.abs(q).max() > SHARP:
+                why = f"the scores are large enough to overflow exp, {why}"
+            tiling.require_right(case, out, why)
         return judging.as_array(out, "the result of attend", q.shape)
 
 
@@ -114,7 +137,7 @@ def cache(student: Student, seed: int) -> str:
 
     def step(cache: _TheirCache, tokens: int, heads: tuple[int, int], dim: int, **how: Any) -> None:
         cache.append(*rng.standard_normal((2, 1, heads[1], tokens, dim), F32))
-        sharpness = 60 if tokens == 5 else 2
+        sharpness = SHARP if tokens == 5 else 2
         cache.attend(sharpness * rng.standard_normal((1, heads[0], tokens, dim), F32), **how)
 
     both = [_TheirCache(student, 2, 8, 81) for _ in range(2)]  # they must share nothing

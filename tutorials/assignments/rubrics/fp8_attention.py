@@ -124,7 +124,16 @@ def _require_probes(student: Student, contract: Contract, seed: int, *families: 
 
 
 def attention(student: Student, seed: int) -> str:
-    return _require_probes(student, LOSING_THE_TAIL, seed)
+    found = _require_probes(student, LOSING_THE_TAIL, seed)
+    x, descale = np.ones((1, 1, 32, 8), E4M3FN), np.ones((1, 1), F32)
+    made = student.drive("products.multiplications_in_fp8", "attention", *[x] * 3, *[descale] * 3)
+    needed = 2 * 32 * x.size
+    if made < needed:
+        raise Wrong(
+            f"multiplications in `product`: {made:,}, where the two products take {needed:,}\n"
+            "Give it the stored FP8 values both times, and apply the descales to its results"
+        )
+    return found
 
 
 def tail(student: Student, seed: int) -> str:

@@ -71,7 +71,10 @@ class CausalKernel:
         made, needed = tensor_core_products(counts), 2 * BLOCK_Q * KEYS * DIM
         what = "multiplications in f16 on the tensor cores"
         if made < needed:
-            raise Wrong(f"{what}: {made:,}, where the two products take {needed:,}")
+            raise Wrong(
+                f"{what}: {made:,}, where the two products take {needed:,}\n"
+                "all four operands must be f16, so round P to f16 before it meets V"
+            )
         hint = "each score is computed once: the online softmax needs no pass to find the max"
         return judging.require_at_most(made, int(SLACK * needed), what, hint)
 
@@ -87,10 +90,16 @@ class CausalKernel:
         return found
 
     def require_skipping(self, student: Student, seed: int) -> str:
-        # Half of a square is hidden. The rest of the limit is for tiles that cross the diagonal.
-        counts, share = self.counts(student, seed, queries=KEYS, past_len=0), 0.75
-        hint = "a block must stop at the last key that its own last query sees"
-        most = int(share * 2 * KEYS * KEYS * DIM)
-        judging.require_at_most(tensor_core_products(counts), most, "multiplications", hint)
-        most = int((share * 2 * KEYS // BLOCK_Q + 1) * KEYS * ROW_BYTES)
-        return judging.require_at_most(counts["global_bytes_read"], most, "bytes read", hint)
+        share = 0.75  # half is hidden or more, and the rest is for tiles that cross the diagonal
+        for queries, past_len in (KEYS // 2, 37), (KEYS, 0):
+            counts = self.counts(student, seed, queries, past_len)
+            hint = (
+                f"with {queries} queries, {KEYS} keys and past_len={past_len}, a block must stop "
+                "at the last key that its own last query sees"
+            )
+            most = int(share * 2 * queries * KEYS * DIM)
+            judging.require_at_most(tensor_core_products(counts), most, "multiplications", hint)
+            most = int((share * 2 * KEYS // BLOCK_Q + 1) * queries * ROW_BYTES)
+            hint += ", and read each tile before that only once"
+            found = judging.require_at_most(counts["global_bytes_read"], most, "bytes read", hint)
+        return found

@@ -130,10 +130,10 @@ def softmax(student: Student, seed: int) -> str:
     x = rng.standard_normal((6, 6, 6), F32)
     for axis in 2, 0:
         _require(student, "softmax", x, axis, hint="the weights add up to 1 along `axis`")
-    apart = x + np.linspace(-150, 150, 6, dtype=F32)[:, None]
-    _require(
-        student, "softmax", apart, 2, hint="exp overflows above 88: take off each row's own max"
-    )
+    hint = "exp overflows above 88, and is 0 below -104: take off each row's own max"
+    for size in 150, 1e5:  # no wider float can take the exp of the second
+        apart = x + np.linspace(-size, size, 6, dtype=F32)[:, None]
+        _require(student, "softmax", apart, 2, hint=hint)
     _require(student, "softmax", np.where(np.tri(6), x, -np.inf), 2, hint="-inf gets no weight")
     _require(student, "softmax", x.astype(F16), 2, hint=_IN_F32)
     return "right, on large scores too"

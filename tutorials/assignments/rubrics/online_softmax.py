@@ -44,14 +44,18 @@ def fold(student: Student, seed: int) -> str:
 
 
 def unmasked(student: Student, seed: int) -> str:
-    return judging.require_oracle(student, judging.attend_in_python, UNMASKED, seed, MOST_SCORES)
+    found = judging.require_oracle(student, judging.attend_in_python, UNMASKED, seed, MOST_SCORES)
+    judging.require_no_lowest_score(student, judging.attend_in_python)
+    return found
 
 
 def causal(student: Student, seed: int) -> str:
     families = "causal", "logits", "mixture"
-    return judging.require_oracle(
+    found = judging.require_oracle(
         student, judging.attend_in_python, CAUSAL, seed, MOST_SCORES, families
     )
+    judging.require_no_lowest_score(student, judging.attend_in_python, causal=True, past_len=0)
+    return found
 
 
 def memory(student: Student, seed: int) -> str:

@@ -9,6 +9,7 @@ from attnladder.reference.core.formats import F32, F64, Array
 from attnladder.reference.oracle.contract import declare
 from attnladder.reference.oracle.probes.draft import Recipe
 from attnladder.tutorials.assignments.rubrics.folding import RELATIVE, require_folds
+from attnladder.tutorials.assignments.rubrics.tiling import CAUSAL_SHARE
 from attnladder.tutorials.grader import judging
 from attnladder.tutorials.grader.child.cython_build import why_no_cython
 from attnladder.tutorials.grader.rubric import Assignment, Part
@@ -69,6 +70,7 @@ def fold(student: Student, seed: int) -> str:
 
 def attention(student: Student, seed: int) -> str:
     found = judging.require_oracle(student, _attend, CONTRACT, seed, MOST_SCORES)
+    judging.require_no_lowest_score(student, _attend, causal=True, past_len=0)
     # A function does the work only if the result changes when that function does nothing.
     q, k, v = np.random.default_rng(seed).standard_normal((3, 40, 7), F32)
     for name in "tile_scores", "fold_tile":
@@ -114,7 +116,22 @@ def reuse(student: Student, seed: int) -> str:
 def skipping(student: Student, seed: int) -> str:
     recipe = Recipe("skipping", 8, 16384, past=100, heads=(1, 1, 1), dim=2)
     hint = "8 queries with past_len=100 see 108 keys of these 16384: do not read the other tiles"
-    return _require_reads(student, seed, recipe, recipe.queries * LARGEST_BLOCK_KV, hint)
+    _require_reads(student, seed, recipe, recipe.queries * LARGEST_BLOCK_KV, hint)
+
+    tokens = 2 * LARGEST_BLOCK_KV
+    prompt = Recipe("prompt", tokens, tokens, past=0, heads=(1, 1, 1), dim=2).case(CONTRACT, seed)
+    _, unmasked = _attend(
+        student, prompt.q, prompt.k, prompt.v, causal=True, past_len=tokens, slow=K_AND_V
+    )
+    every = unmasked.counts["bytes_read"]
+    one_pass = prompt.k.nbytes + prompt.v.nbytes  # a single block of queries can skip nothing
+    hint = (
+        f"with nothing hidden it reads {every:,}. In a prompt of {tokens:,} tokens, each block of "
+        "queries must stop at the last key that it sees itself"
+    )
+    read = judging.counts_of(student, _attend, prompt, slow=K_AND_V)["bytes_read"]
+    most = max(int(CAUSAL_SHARE * every), one_pass)
+    return judging.require_at_most(read, most, "bytes of K and V read", hint)
 
 
 ASSIGNMENT = Assignment(

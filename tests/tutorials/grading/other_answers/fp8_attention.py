@@ -21,17 +21,21 @@ def rotate(x):
     return x
 
 
+def product(a, b):
+    return np.dot(a.astype(np.float32), b.astype(np.float32))
+
+
 def attention(q, k, v, q_descale, k_descale, v_descale):
     out = np.empty(q.shape, np.float16)
     for head in np.ndindex(q.shape[:2]):
-        real_q = q[head].astype(np.float32) * q_descale[head] * 1.442695 / q.shape[3] ** 0.5
+        scale = q_descale[head] * k_descale[head] * 1.442695 / q.shape[3] ** 0.5
         top, total, acc = np.full((q.shape[2], 1), -np.inf), 0, 0
         for first in range(0, k.shape[2], 1000):
-            keys, values = (x[head][first : first + 1000].astype(np.float32) for x in (k, v))
-            scores = real_q @ (keys * k_descale[head]).T
+            keys, values = (x[head][first : first + 1000] for x in (k, v))
+            scores = product(keys, q[head].T).T * scale
             old, top = top, np.maximum(top, scores.max(1, keepdims=True))
-            probs = to_fp8(448 * np.exp2(scores - top)).astype(np.float32)
-            total = total * np.exp2(old - top) + probs.sum(1, keepdims=True)
-            acc = acc * np.exp2(old - top) + probs @ (values * v_descale[head])
+            probs = to_fp8(448 * np.exp2(scores - top))
+            total = total * np.exp2(old - top) + probs.astype(np.float32).sum(1, keepdims=True)
+            acc = acc * np.exp2(old - top) + product(probs, values) * v_descale[head]
         out[head] = acc / total
     return out
