@@ -15,6 +15,7 @@ from attnladder.reference.oracle.diagnosis import clues, gradients, variants, we
 from attnladder.reference.oracle.diagnosis.experiments import Experiments
 from attnladder.reference.oracle.diagnosis.hypotheses import (
     SHORT_ROW,
+    WITNESSES,
     Hypothesis,
     Support,
     best_hypothesis,
@@ -48,6 +49,16 @@ _ARRAYS_HINT = "if the kernel does not take NumPy's arrays, name their library w
 class _Match(NamedTuple):
     support: Support
     trials: list[Trial]
+
+    @property
+    def is_firm(self) -> bool:
+        """It reproduces many values on 4 probes or more, and no passed probe is against it."""
+        return self.support.conclusive and len(self.trials) >= 4 and not self.support.against
+
+    def is_apart_from(self, other: "_Match") -> bool:
+        """Whether it is a second mistake, in another feature, and not a rival account of one."""
+        own, theirs = (set(each.support.hypothesis.mistake.features) for each in (self, other))
+        return self.is_firm and bool(own - theirs) and bool(theirs - own)
 
 
 @dataclass
@@ -213,20 +224,25 @@ class Diagnosis:
     def _is_credible(self, match: _Match, matches: Sequence[_Match]) -> bool:
         """A name is trusted if it explains 8 times as many failures as are left unexplained.
 
-        Otherwise it must reproduce many values on 4 probes or more, have no passed probe against
-        it, and not be a near miss on the rest. Either way it must then predict new probes.
+        Otherwise it must be firm, and not be a near miss on the rest. Either way it must then
+        predict new probes.
         """
         support, count = match.support, len(match.trials)
         if support.hypothesis.mistake._evidence == "error size" and count < 4:
             return False  # many causes give errors of one size on one or two probes
         unexplained = [trial for trial in self.failed if not _only_in_empty_rows(trial)]
-        is_firm = support.conclusive and count >= 4 and not support.against
         if count < 8 * len(unexplained):
-            if not is_firm:
+            if not match.is_firm:
                 return False
             # If it goes wrong on those probes too, but in another way, it is only a near relative.
-            rest = sample(unexplained, FRESH_PROBES)
-            shared = sum(bool(support.hypothesis.predict(each.case).fault) for each in rest)
+            # Where a second mistake shows as well, neither could have given the values alone.
+            rest = sample(unexplained, 2 * WITNESSES)
+            apart = [each.support.hypothesis for each in matches if each.is_apart_from(match)]
+            shared = sum(
+                bool(support.hypothesis.predict(each.case).fault)
+                and not any(second.predict(each.case).fault for second in apart)
+                for each in rest
+            )
             # A kernel may split a long row, and a mistake in its tiles then gives other values.
             has_tiles = "tile" in support.hypothesis.settings
             telling = [x for x in unexplained if not has_tiles or x.case.problem.keys <= SHORT_ROW]
