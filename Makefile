@@ -2,6 +2,7 @@
 # the machine's own Python and no network.
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= test
 RESULTS ?= build/gpu-check.json
 BIN := $(VENV)/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
@@ -54,7 +55,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(COMPILED) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@
 
 $(VENV)/linters: pyproject.toml | $(VENV)/installed
