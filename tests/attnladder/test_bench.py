@@ -179,3 +179,12 @@ def test_pytorch_computes_the_same_gradients():
     peer("torch")
     case = replace(SMALL, queries=64, causal=True, backward=True)
     assert list(measure.backward_against_pytorch(case, ONE_THREAD, 1).speedup) == ["PyTorch"]
+
+
+def test_each_peer_of_a_packed_batch_has_its_own_column(capsys):
+    ratios = {"PyTorch looped": 2.5, "PyTorch padded": 50.0}
+    packed = measure.Measurement("packed", 1, 1, {"cpu": 1.0}, ratios)
+    report.print_tables({"cases": [packed]}, "a CPU")
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("looped", "padded", "2.50x", "50.0x"))
+    assert "itself" not in printed

@@ -9,10 +9,11 @@ from rich.console import Console
 from rich.table import Table
 
 from attnladder.bench.measure import OURS, Measurement
-from attnladder.bench.peers import EVERY_PEER
+from attnladder.bench.peers import EVERY_PEER, PACKED
 from attnladder.reference.core.files import replacing
 
 Results = dict[str, list[Measurement]]  # "cases", and perhaps "rungs" and "tiles"
+_PEERS = EVERY_PEER | PACKED
 
 
 def print_tables(results: Results, hardware: str) -> None:
@@ -53,7 +54,7 @@ def print_gpu_tables(results: dict[str, Any]) -> None:
 
 def _table(measurements: list[Measurement]) -> Table:
     rows = [_cells(each) for each in measurements]
-    order = ["ms", "GFLOP/s", "of FMA", "of reads", *EVERY_PEER, "against itself"]
+    order = ["ms", "GFLOP/s", "of FMA", "of reads", *_PEERS, "against itself"]
     columns = [column for column in order if any(column in row for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("case", no_wrap=True)
@@ -74,7 +75,7 @@ def _cells(measured: Measurement) -> dict[str, str]:
         cells["of reads"] = f"{measured.share['read']:.0%}"
     verdicts = {name: f"{ratio:#.3g}x" for name, ratio in measured.speedup.items()}
     for name, verdict in (verdicts | dict.fromkeys(measured.wrong, "WRONG")).items():
-        cells[name if name in EVERY_PEER else "against itself"] = verdict
+        cells[name if name in _PEERS else "against itself"] = verdict
     return cells
 
 
