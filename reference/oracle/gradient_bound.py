@@ -202,7 +202,8 @@ def _storing_error(
     """What it costs to keep the running sum in the gradient's own format, tile after tile.
 
     Kernels that round P do so: PyTorch's for each tile, and FlashAttention for each head of a
-    group. These errors have either sign, and the running sum stays near its end or its terms' norm.
+    group. The running sum stays near its end or its terms' norm. Most of the errors have either
+    sign, but see `_drift_of_a_store`.
     """
     if name == "q":
         stores = math.ceil(problem.keys / KEYS_PER_STORE)
@@ -215,8 +216,26 @@ def _storing_error(
         return 0.0
     format = min(FORMATS[dtype], FORMATS[precision.probs], key=lambda each: each.roundoff)
     running = np.abs(total.exact) + np.sqrt(total.squares)
-    roundings = min(stores - 1, STORE_DEVIATIONS * math.sqrt(stores))
-    return np.where(running > 0, roundings * (format.roundoff * running + format.underflow), 0)
+    one_store = format.roundoff * running + format.underflow
+    drift = _drift_of_a_store(total, _term_count(problem, name), stores, format.roundoff)
+    likely = STORE_DEVIATIONS * math.sqrt(stores) * one_store + stores * drift
+    return np.where(running > 0, np.fmin(likely, (stores - 1) * one_store), 0)
+
+
+def _drift_of_a_store(total: _Sum, terms: int, stores: int, roundoff: float) -> Array:
+    """The mean of a store's error, which adds up where the others cancel.
+
+    If each tile adds about 6 to a sum whose neighbours are 8 apart, nearly every store rounds up.
+    The error is a sawtooth in what is added, and a normal spread in that damps its first harmonic.
+    """
+    end = np.abs(total.exact)
+    added, variance = end / stores, np.maximum(total.squares - end**2 / terms, 0) / stores
+    drift, power = np.zeros_like(end), np.ldexp(1.0, np.frexp(end)[1])
+    for top in power, power / 2, power / 4:  # the spacing doubles at each power of two on the way
+        spacing, share_of_stores = roundoff * top, (np.minimum(end, top) - top / 2) / end
+        off = np.abs(added - spacing * np.round(added / spacing))
+        drift += share_of_stores * off * np.exp(-2 * np.pi**2 * variance / spacing**2)
+    return np.where(end > 0, drift, 0)
 
 
 def _of_scaled_operand(dtype: DType | None, weights: Array, scaled: Array) -> Array | float:

@@ -149,6 +149,22 @@ def test_pytorch_s_gradients(dtype):
 
 
 @slow
+def test_pytorch_s_gradients_where_each_store_rounds_up():
+    """Each tile of 256 queries adds about 5 to dv, which from 1,024 on moves in steps of 8."""
+    torch = peer("torch")
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, noise = (torch.randn(1, 1, n, 8, generator=generator) for n in (80_000, 9, 9, 80_000))
+    operands = [x.bfloat16().requires_grad_() for x in (q / 8, k, v)]
+    grad_out = (0.18 + noise / 2).bfloat16()
+    out = torch.nn.functional.scaled_dot_product_attention(*operands)
+    grads = torch.autograd.grad(out, operands, grad_out)
+    given = [x.detach() for x in operands]
+    al.assert_gradients_close(grads, grad_out, *given)
+    with pytest.raises(AssertionError, match="dv"):
+        al.assert_gradients_close((*grads[:2], grads[2] / 2), grad_out, *given)
+
+
+@slow
 @pytest.mark.parametrize("dtype", HALVES_AND_SINGLE)
 def test_jax_s_gradients(dtype):
     """These limits leave few shapes, each of which JAX takes seconds to compile."""
