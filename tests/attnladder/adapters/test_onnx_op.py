@@ -1,3 +1,4 @@
+import os
 import warnings
 
 import numpy as np
@@ -76,6 +77,22 @@ def test_onnx_runtime_in_f16_needs_its_preset_and_the_report_says_so():
     kernel = from_onnx_attention(onnx_runtime)
     assert "precision='onnxruntime'" in str(al.check(kernel, dtype="f16"))
     al.check(kernel, dtype="f16", precision="onnxruntime").raise_if_failed()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "precision"), [("f32", None), ("f16", "onnxruntime")])
+def test_onnx_runtime_raises_no_false_alarm(dtype, precision, share_of_probes):
+    def with_a_row_for_each_query(q, k, v, attn_mask=None, **attributes):  # as it demands
+        if attn_mask is not None and attn_mask.shape[-2] != q.shape[2]:
+            attn_mask = attn_mask.repeat(q.shape[2], axis=-2)
+        return onnx_runtime(q, k, v, attn_mask, **attributes)
+
+    share_of_probes(3)
+    kernel = from_onnx_attention(with_a_row_for_each_query)
+    features = [name for name in kernel.features if name != "window"]  # opset 24 has none
+    for seed in range(int(os.environ.get("CHECK_SEEDS", 1))):
+        report = al.check(kernel, dtype=dtype, features=features, precision=precision, seed=seed)
+        report.raise_if_failed()
 
 
 @pytest.mark.usefixtures("light_probes")
