@@ -134,6 +134,7 @@ TILED_CYTHON = {
             "scores": "must stay `cpdef` and `nogil`",
             "attention": "by calling your tile_scores",
             "reuse": "read K and V a tile at a time",
+            "skipping": "must stop at the last key",
         },
     ),
     "attnladder": WrongAnswer(

@@ -73,7 +73,7 @@ CLAIMS = {
         "True\nFAILED",
         "past_len is ignored",
         "tiled, not repeated",
-        "logits-at--100",
+        "it passes with ordinary random Q and K",
     ],
     10: [
         "tiling is right. global_bytes_read: 4,202,496 -> 73,728",

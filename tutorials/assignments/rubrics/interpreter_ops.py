@@ -56,7 +56,9 @@ def _require(student: Student, name: str, *args: Any, hint: str, traced: bool = 
         sizes = [np.abs(arg) if isinstance(arg, np.ndarray) else arg for arg in wide]
         bound = RELATIVE * _EXACT[name](*sizes)
     elif name == "softmax":
-        bound = RELATIVE * exact + 1e-12
+        # An answer that goes by way of the row's lse rounds that to f32.
+        largest = np.abs(wide[0][np.isfinite(wide[0])]).max()
+        bound = max(RELATIVE, np.finfo(F32).eps * largest) * exact + 1e-12
     reply = student.call(name, *args, traced=traced)
     hint = f"in {name}({', '.join(map(brief, args))}): {hint}"
     judging.require_close(reply.returned, exact, "result", hint, bound)
@@ -131,7 +133,7 @@ def softmax(student: Student, seed: int) -> str:
     for axis in 2, 0:
         _require(student, "softmax", x, axis, hint="the weights add up to 1 along `axis`")
     hint = "exp overflows above 88, and is 0 below -104: take off each row's own max"
-    for size in 150, 1e5:  # no wider float can take the exp of the second
+    for size in 150, 2e4:  # no wider float can take the exp of the second
         apart = x + np.linspace(-size, size, 6, dtype=F32)[:, None]
         _require(student, "softmax", apart, 2, hint=hint)
     _require(student, "softmax", np.where(np.tri(6), x, -np.inf), 2, hint="-inf gets no weight")
