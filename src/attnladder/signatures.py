@@ -17,8 +17,8 @@ from attnladder.reference.problem import Problem
 REMEMBERED_CALLS = 256
 PLAIN = frozenset({type(None), bool, int, float, str})  # they stand for themselves in a signature
 _LARGEST_REMEMBERED_TABLE = 1 << 18  # bytes
-# A `Problem` copies these. Any other array it may hold as a view, which the caller could change.
 _LENGTHS = "past_len", "kv_len", "q_len", "cu_seqlens_q", "cu_seqlens_k"
+# A `Problem` copies these. Any other array it may hold as a view, which the caller could change.
 _COPIED = frozenset({*_LENGTHS, "page_table", "alibi", "sinks"})
 
 _checked: dict[tuple[Any, ...], Problem] = {}
