@@ -15,6 +15,7 @@ from unittest import mock
 
 import numpy as np
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
@@ -43,8 +44,14 @@ def active(arch: str, trace: bool, max_steps: int) -> Iterator[list[TritonLaunch
     with (
         mock.patch.object(driver, "_active", emulated),
         mock.patch.object(Autotuner, "run", _run_first_config_that_fits),
+        mock.patch.object(ASTSource, "hash", _hash_with_file),
     ):
         yield emulated.launches
+
+
+def _hash_with_file(source: Any, of_text: Any = ASTSource.hash) -> str:
+    """A build names its file. Triton would reuse it for a copy, and a fault name the original."""
+    return f"{of_text(source)}-{source.fn.fn.__code__.co_filename!a}"
 
 
 def _run_first_config_that_fits(tuner: Any, *args: Any, **kwargs: Any) -> Any:

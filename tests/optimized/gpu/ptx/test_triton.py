@@ -1,6 +1,7 @@
 """Triton's kernels, compiled by Triton and run here."""
 
 import inspect
+import runpy
 
 import numpy as np
 import pytest
@@ -103,6 +104,15 @@ def test_a_fault_names_the_line_of_python_and_the_argument():
     lines, first = inspect.getsourcelines(copy.fn.fn.fn)
     assert (caught.value.file, caught.value.line) == (__file__, first + len(lines) - 1)
     assert lines[-1].strip() in str(caught.value)
+
+
+def test_a_fault_in_a_copy_of_a_file_names_the_copy(tmp_path):
+    text = "import triton\nimport triton.language as tl\n@triton.jit\ndef overrun(x):\n"
+    for file in tmp_path / "first.py", tmp_path / "second.py":
+        file.write_text(f"{text}    tl.store(x + 1, 0.0)\n")
+        with pytest.raises(emulator.KernelFault) as caught:
+            emulator.triton(runpy.run_path(str(file))["overrun"])[(1,)](np.zeros(1, F32))
+        assert caught.value.file == str(file)
 
 
 @triton.jit
