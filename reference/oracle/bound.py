@@ -125,6 +125,7 @@ class Terms(NamedTuple):
     weighted_v: Array  # (rows, Dv): the output, had nothing cancelled
     arithmetic: Array  # (rows, Dv): what the two sums and the division add to the output
     lse: Array  # (rows, 1): the whole bound of lse
+    has_winner: Array  # (rows, 1): one key gets all the weight, though its logit is far off
 
 
 def error_terms(problem: Problem, precision: Precision, block: Block) -> Terms:
@@ -162,7 +163,12 @@ def error_terms(problem: Problem, precision: Precision, block: Block) -> Terms:
     lse += probs.roundoff - np.log(kept)  # a kernel may add up P after rounding it
     lse += 4 * softmax.roundoff * (np.abs(shift) + np.abs(log_sum))
     lse[block.row_max == -np.inf] = 0
-    return Terms(rise, lost, kept, weighted_v, arithmetic, lse)
+    has_winner = rise.sum(1, keepdims=True) > 1
+    if has_winner.any():
+        lowest_max = (below_max - error).max(1, keepdims=True)
+        rivals = below_max + error > lowest_max - LARGEST_EXPONENT
+        has_winner &= rivals.sum(1, keepdims=True) == 1
+    return Terms(rise, lost, kept, weighted_v, arithmetic, lse, has_winner)
 
 
 def finite_values(block: Block) -> Array:
@@ -175,10 +181,12 @@ def _out_bound(precision: Precision, block: Block, terms: Terms) -> Array:
     """The worst case: every weight moves in the direction that hurts most."""
     probs, output = FORMATS[precision.probs], FORMATS[precision.output]
     size_v, size_out = np.abs(finite_values(block)), np.abs(block.out)
-    total_rise, total_lost = terms.rise.sum(1, keepdims=True), terms.lost.sum(1, keepdims=True)
+    # A winner's weight is 1 wherever its logit lands.
+    rise = np.where(terms.has_winner, 0, terms.rise) if terms.has_winner.any() else terms.rise
+    total_rise, total_lost = rise.sum(1, keepdims=True), terms.lost.sum(1, keepdims=True)
 
     # A weight that moves pulls the output along v - out, and the denominator may have shrunk.
-    bound = (terms.rise[:, :-1] + terms.lost) @ size_v + (total_rise + total_lost) * size_out
+    bound = (rise[:, :-1] + terms.lost) @ size_v + (total_rise + total_lost) * size_out
     bound *= (1 + total_rise) / terms.kept
     bound += probs.roundoff * (terms.weighted_v + size_out) + terms.arithmetic
     # However wrong the weights are, the result is still an average of V's rows.

@@ -122,8 +122,8 @@ def require_passing(subject: Subject, cases: list[Case], contract: Contract) -> 
 def require_no_lowest_score(student: Student, attend: Attend, **options: Any) -> None:
     """No finite number stands in for -inf, as the first max or as the mask.
 
-    The oracle cannot bound the weights of scores this large. But a query that sees one key gets
-    that key's value whatever the score is. Under a causal mask, a second key is hidden from it.
+    The oracle lets -1e30 pass, but the lesson is about -inf. A query that sees one key gets that
+    key's value whatever the score is. Under a causal mask, a second key is hidden from it.
     """
     keys = 2 if options.get("causal") else 1
     q, k = np.full((2, 1, 1, keys, 2), 1e17, F32)

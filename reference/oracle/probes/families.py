@@ -93,6 +93,9 @@ def _logits() -> Iterator[Recipe]:
         inputs = comb, spread(0.5), spike(height, place)
         yield Recipe(f"spike-{height}-at-{place}", 3, 1500, inputs, heads=ONE_HEAD)
     # A large stand-in for -inf shows only when the real logits are lower still.
+    lowest = Recipe("huge-logits", 70, 70, (comb, patterns.lowest), convention="huge_logits")
+    yield lowest
+    yield replace(lowest, name="huge-logits-decode", queries=1, keys=1100)
     for feature in "causal", "window", "kv_len", "mask":
         base = Recipe(feature, 17, 70, uses={feature: None})
         for offset in -200, -1e5:
@@ -101,8 +104,7 @@ def _logits() -> Iterator[Recipe]:
             )
         for by in 900, -900, 2e5:
             yield replace(base, name=f"{feature}-logits-rise-by-{by:g}", inputs=(comb, rising(by)))
-        huge = comb, shifted(-3e6)
-        yield replace(base, name=f"{feature}-huge-logits", inputs=huge, convention="huge_logits")
+        yield replace(lowest, name=f"{feature}-huge-logits", uses=base.uses, batch=2)
 
 
 def _values(contract: Contract) -> Iterator[Recipe]:

@@ -117,6 +117,21 @@ def shifted(offset: float) -> Pattern:
     return lambda draft: _add_to_scores(draft, 1, np.full(draft.keys, offset))
 
 
+def lowest(draft: Draft) -> None:
+    """Key 0 scores about -4e9 and the others twice that, which is below what padding is given.
+
+    All are powers of two, so a kernel that folds the scale into exp's argument rounds nothing.
+    """
+    contract = draft.contract
+    q, k = (
+        min(2.0**15, 2.0 ** math.floor(math.log2(ALL_FORMATS[dtype].largest)))
+        for dtype in (contract.dtype, contract.kv_dtype)
+    )
+    columns = 2 ** math.floor(math.log2(draft.q.shape[3]))
+    draft.q[...], draft.k[...] = 0, -k
+    draft.q[..., :columns], draft.k[:, :, 0] = q, -k / 2
+
+
 def rising(by: float) -> Pattern:
     """The max moves in every tile, and the keys that a causal mask hides are the largest."""
     return lambda draft: _add_to_scores(draft, 1, np.linspace(0, by, draft.keys))

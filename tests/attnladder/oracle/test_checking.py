@@ -133,6 +133,25 @@ def test_conventions_are_notes_until_strict():
     assert (strict.ok, mistakes(strict.failures)) == (False, ["nan_in_unused_v"])
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize(
+    ("first_max", "hidden", "is_sound"),
+    [(-1e6, -np.inf, False), (-1e9, -np.inf, False), (-np.inf, -1e9, False), (-1e30, -1e30, True)],
+)
+def test_a_number_in_place_of_minus_infinity(dtype, first_max, hidden, is_sound, few_probes):
+    def kernel(q, k, v, causal=False, past_len=0):
+        scores = q.astype("f") @ k.astype("f").swapaxes(2, 3) / q.shape[3] ** 0.5
+        if causal:
+            scores = np.where(np.tri(*scores.shape[2:], past_len, bool), scores, hidden)
+        weights = np.exp(scores - scores.max(3, keepdims=True, initial=first_max))
+        sums = weights.sum(3, keepdims=True).clip(1e-30)  # so that no NaN gives it away
+        return (weights @ v.astype("f") / sums).astype(q.dtype)
+
+    few_probes("huge-logits")
+    report = check(kernel, dtype, features=["causal"] if hidden > -np.inf else [], strict=True)
+    assert mistakes(report.failures) == ([] if is_sound else ["huge_logits"])
+
+
 def test_a_reused_output_buffer_is_a_note():
     buffers = {}
 
