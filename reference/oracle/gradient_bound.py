@@ -31,6 +31,7 @@ LARGEST_ERROR = 1e60  # an error is capped at this, so that 0 times it is still 
 KEYS_PER_STORE = 512
 QUERIES_PER_STORE = ((768, 256), (192, 64), (0, 32))  # (from so many queries on, so many a tile)
 STORE_DEVIATIONS = 1.5  # five standard deviations of one store's error, in roundoffs of the sum
+PEAK = 16  # a weight so many times the mean one's size is rare: most tiles have none
 
 
 class _Steps(NamedTuple):
@@ -55,21 +56,27 @@ class _Sum(NamedTuple):
     error: Array
     sizes: Array  # of its terms, added up
     squares: Array  # likewise
+    peaks: Array  # the part of `exact` that comes from the few weights that stand out
+    peak_squares: Array  # and their part of `squares`
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...]) -> "_Sum":
-        require_memory("a gradient in float64", shape, 8 * F64.itemsize)
-        return cls(*np.zeros((4, *shape)))
+        require_memory("a gradient in float64", shape, 12 * F64.itemsize)
+        return cls(*np.zeros((6, *shape)))
 
     @classmethod
     def of_terms(cls, terms: Array, error: Array) -> "_Sum":
-        return cls(terms, error, np.abs(terms), terms**2)
+        return cls(terms, error, np.abs(terms), terms**2, *2 * [np.zeros_like(terms)])
 
     @classmethod
     def of_product(cls, weights: Array, error: Array, rows: Array) -> "_Sum":
         """`weights @ rows`, where each weight may be off by its `error`."""
-        size = np.abs(rows)
-        return cls(weights @ rows, error @ size, np.abs(weights) @ size, weights**2 @ rows**2)
+        size, square, weight_size = np.abs(rows), rows**2, np.abs(weights)
+        peaks = np.where(weight_size > PEAK * weight_size.mean(1, keepdims=True), weights, 0)
+        return cls(
+            *(weights @ rows, error @ size, weight_size @ size, weights**2 @ square),
+            *(peaks @ rows, peaks**2 @ square),
+        )
 
     def add(self, index: tuple[int | slice, ...], part: "_Sum") -> None:
         """Add a (rows, columns) part. Along an axis of length 1, all of it lands in one place."""
@@ -203,7 +210,7 @@ def _storing_error(
 
     Kernels that round P do so: PyTorch's for each tile, and FlashAttention for each head of a
     group. The running sum stays near its end or its terms' norm. Most of the errors have either
-    sign, but see `_drift_of_a_store`.
+    sign, but see `_drift_of_a_store` and `_swallowed_by_a_store`.
     """
     if name == "q":
         stores = math.ceil(problem.keys / KEYS_PER_STORE)
@@ -217,7 +224,8 @@ def _storing_error(
     format = min(FORMATS[dtype], FORMATS[precision.probs], key=lambda each: each.roundoff)
     running = np.abs(total.exact) + np.sqrt(total.squares)
     one_store = format.roundoff * running + format.underflow
-    drift = _drift_of_a_store(total, _term_count(problem, name), stores, format.roundoff)
+    one_sum = total, _term_count(problem, name), stores, format.roundoff
+    drift = np.maximum(_drift_of_a_store(*one_sum), _swallowed_by_a_store(*one_sum))
     likely = STORE_DEVIATIONS * math.sqrt(stores) * one_store + stores * drift
     return np.where(running > 0, np.fmin(likely, (stores - 1) * one_store), 0)
 
@@ -236,6 +244,19 @@ def _drift_of_a_store(total: _Sum, terms: int, stores: int, roundoff: float) -> 
         off = np.abs(added - spacing * np.round(added / spacing))
         drift += share_of_stores * off * np.exp(-2 * np.pi**2 * variance / spacing**2)
     return np.where(end > 0, drift, 0)
+
+
+def _swallowed_by_a_store(total: _Sum, terms: int, stores: int, roundoff: float) -> Array:
+    """The same where a few peaks lift the sum, and the other tiles each add a little of one sign.
+
+    What is less than half the spacing is lost whole, every time. The peaks' spread does not damp
+    that, since most tiles have no peak.
+    """
+    spacing = 2 * roundoff * (np.abs(total.peaks) + np.sqrt(total.peak_squares))
+    rest = np.abs(total.exact - total.peaks)
+    variance = np.maximum(total.squares - total.peak_squares - rest**2 / terms, 0) / stores
+    lost = np.minimum(rest / stores, spacing / 2) * np.exp(-2 * np.pi**2 * variance / spacing**2)
+    return np.where(spacing > 0, lost, 0)
 
 
 def _of_scaled_operand(dtype: DType | None, weights: Array, scaled: Array) -> Array | float:

@@ -165,6 +165,24 @@ def test_pytorch_s_gradients_where_each_store_rounds_up():
 
 
 @slow
+def test_pytorch_s_gradients_where_each_store_is_swallowed():
+    """The first two keys make most of dq. Each later tile adds too little to move it in bf16."""
+    torch = peer("torch")
+    q, k, v = (torch.zeros(1, 1, n, 8) for n in (1, 64_000, 64_000))
+    q[..., 0], k[..., :2, 0] = 8**0.5, 12.5
+    k[..., 0, 1], k[..., 2:, 1] = 1, 1
+    v[..., 0, 0], v[..., 1, 0], v[..., 2:, 0] = 1, -1, 1
+    operands = [x.bfloat16().requires_grad_() for x in (q, k, v)]
+    grad_out = torch.ones(1, 1, 1, 8).bfloat16()
+    out = torch.nn.functional.scaled_dot_product_attention(*operands)
+    grads = torch.autograd.grad(out, operands, grad_out)
+    given = [x.detach() for x in operands]
+    al.assert_gradients_close(grads, grad_out, *given)
+    with pytest.raises(AssertionError, match="dq"):
+        al.assert_gradients_close((grads[0] / 2, *grads[1:]), grad_out, *given)
+
+
+@slow
 @pytest.mark.parametrize("dtype", HALVES_AND_SINGLE)
 def test_jax_s_gradients(dtype):
     """These limits leave few shapes, each of which JAX takes seconds to compile."""
