@@ -7,7 +7,9 @@ from attnladder.optimized.cpu.call cimport Format
 
 cdef extern from "kernels/kernels.h" nogil:
     enum:
-        DECODE_WIDTH, MAX_WIDTH, MAX_BLOCK_KV, PREFETCH_KEYS
+        DECODE_WIDTH, MAX_WIDTH, MAX_BLOCK_KV, PREFETCH_KEYS, PREFETCH_WAVE, WHOLE_ROW
+
+    bint decodes_blocks(Format)
 
     struct Panel:
         float scale[MAX_WIDTH]

@@ -41,6 +41,27 @@ INLINE Floats from_int8(const char* bytes) {
   return __builtin_convertvector(wide, Floats);
 }
 
+// Twice an e2m1 number is an integer, and x86 looks up every byte of a vector in one instruction.
+// With 0x4b added to the table, a lane's three zero bytes become 0x4b. That makes the lane an f32
+// whose last bit is worth 1, so one subtraction leaves the integer.
+INLINE Floats twice_e2m1(const char* bytes) {
+  using Table = VectorOf<int8_t, 16>::Type;
+  constexpr Table TWICE = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+#if defined(__AVX512F__)
+  __m512i table = _mm512_maskz_broadcast_i32x4(0xffff, (__m128i)(TWICE + 0x4b));
+  __m512i codes = _mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(bytes));
+  return (Floats)_mm512_shuffle_epi8(table, codes) - (Floats)(Ints{} + 0x4b4b4b4b);
+#elif defined(__AVX2__)
+  __m256i table = _mm256_broadcastsi128_si256((__m128i)(TWICE + 0x4b));
+  __m256i codes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes)));
+  return (Floats)_mm256_shuffle_epi8(table, codes) - (Floats)(Ints{} + 0x4b4b4b4b);
+#else
+  char found[LANES];
+  for (int i = 0; i < LANES; i++) found[i] = TWICE[bytes[i] & 15];
+  return from_int8(found);
+#endif
+}
+
 struct Split {
   Halves low, high;
 };
@@ -113,11 +134,10 @@ INLINE Halves to_bf16(Floats values) {
 
 constexpr int itemsize(Format format) { return FORMAT_BYTES(format); }
 
-// FP8 and e2m1 go by way of f16, whose hardware handles the subnormals. `bytes` are sign-extended.
+// FP8 goes by way of f16, whose hardware handles the subnormals. `bytes` are sign-extended.
 template <Format FORMAT, class Vector>
 INLINE Vector as_f16(Vector bytes) {
   if constexpr (FORMAT == E5M2) return bytes << 8;
-  if constexpr (FORMAT == E2M1) return (bytes & 8) << 12 | (bytes & 7) << 9;
   Vector bits = bytes << 7;  // s s eeee mmm; the second s must become 1 for NaN, and 0 otherwise
   if constexpr (FORMAT == E4M3FN) {  // NaN is eeee mmm all set, so adding one carries into that s
     return bits ^ ((bits + 0x80) & 0x4000);
@@ -125,15 +145,16 @@ INLINE Vector as_f16(Vector bytes) {
   return bits == 0xc000 ? Vector{} + 0x7e00 : bits & 0xbfff;  // NaN is what would be -0
 }
 
-// Makes up for the difference between the exponent biases of such a format and of f16.
+// What is left to multiply by: the difference between an FP8 format's exponent bias and f16's, or
+// the step of the integers that e2m1 goes by way of.
 template <Format FORMAT>
 constexpr float UNIT = FORMAT == E4M3FN     ? 256
                        : FORMAT == E4M3FNUZ ? 128
-                       : FORMAT == E2M1     ? 16384
+                       : FORMAT == E2M1     ? 0.5f
                                             : 1;
 
 constexpr bool goes_by_f16(Format format) {
-  return format == E4M3FN || format == E4M3FNUZ || format == E5M2 || format == E2M1;
+  return format == E4M3FN || format == E4M3FNUZ || format == E5M2;
 }
 
 // The block scale of a row's element d.
@@ -154,6 +175,8 @@ INLINE Floats widen_vector(const char* source) {
     return from_f16(as_f16<FORMAT>(sign_extend(source))) * UNIT<FORMAT>;
   } else if constexpr (FORMAT == INT8) {
     return from_int8(source);
+  } else if constexpr (FORMAT == E2M1) {
+    return twice_e2m1(source) * UNIT<FORMAT>;
   } else if constexpr (FORMAT == BOOL) {  // as a bias: 0 keeps a key, and -inf hides it
     return zero_extend(sign_extend(source)) == 0 ? splat(-INF) : Floats{};
   } else {  // an f64 bias saturates, since -inf hides a key and -1e300 does not
@@ -178,6 +201,8 @@ INLINE void for_each_widened(const char* source, Consume consume) {
       consume(i, from_f16(halves.low));
       consume(i + LANES, from_f16(halves.high));
     }
+  } else if constexpr (FORMAT == E2M1) {
+    UNROLL for (int i = 0; i < VECTORS * LANES; i += LANES) consume(i, twice_e2m1(source + i));
   } else if constexpr (goes_by_f16(FORMAT)) {
     static_assert(VECTORS == 1);
     consume(0, from_f16(as_f16<FORMAT>(sign_extend(source))));

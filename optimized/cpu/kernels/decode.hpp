@@ -1,8 +1,8 @@
 // The two products for a few queries, too few to fill the lanes. The head dimension fills them.
 //
 // Decode is bound by memory, so K and V are read where they lie, once for all the rows, and widened
-// in registers. Each load prefetches its counterpart a few keys on, which keeps memory busy through
-// the arithmetic. A row of a tile is whole vectors of adjacent elements.
+// in registers. Rows a few keys on are prefetched meanwhile, which keeps memory busy through the
+// arithmetic. A row of a tile is whole vectors of adjacent elements.
 #pragma once
 
 #include "convert.hpp"
@@ -11,53 +11,85 @@
 namespace {
 namespace decode {
 
-// The register tile for a panel of ROWS rows. Half of the registers hold sums.
-template <Format STORED, int PANEL_ROWS>
+// The register tile for a panel of ROWS rows. It leaves room for the vectors of K or V that meet
+// those rows, and for the constants that widen them.
+template <Format STORED, bool BLOCKS, int PANEL_ROWS>
 struct Shape {
   static constexpr Format FORMAT = STORED;
+  static constexpr bool HAS_BLOCKS = BLOCKS;  // a row has several scales, which it is widened with
   static constexpr int SIZE = itemsize(FORMAT);
   static constexpr int ROWS = PANEL_ROWS;
   static constexpr int WIDTH = ROWS <= DECODE_WIDTH / 2 ? DECODE_WIDTH / 2 : DECODE_WIDTH;
-  static constexpr int COLUMNS = REGISTERS / 2 / WIDTH;  // keys, or vectors of V
-  static constexpr int RUN = SIZE == 1 ? 2 : 1;          // vectors that are best widened together
-  static constexpr bool IS_SCALED = FORMAT == INT8 || FORMAT == E2M1;  // its tiles all have scales
+  static constexpr int RUN = goes_by_f16(FORMAT) ? 2 : 1;  // vectors that are best widened together
+  static constexpr int VECTORS = ROWS == 6 && REGISTERS == 16 ? 2 : REGISTERS / 2 / WIDTH;  // of V
+  static constexpr int KEYS = RUN == 1 ? VECTORS : REGISTERS / 2 / WIDTH;
 };
 
-// Calls `body` with the Shape for this format and panel. Odd rows round up, to halve the code.
+INLINE bool has_blocks(const Tile* tile) { return tile->scales && tile->block_bits != WHOLE_ROW; }
+
+// Calls `body` with the Shape for this tile and panel. Odd rows round up, to halve the code.
 template <class Body>
-INLINE void with_shape(Format format, int rows, Body body) {
-  with_format(format, [=](auto stored) {
+INLINE void with_shape(const Tile* tile, int rows, Body body) {
+  auto with_rows = [=](auto stored, auto blocks) {
     constexpr Format FORMAT = stored.value;
-    if (rows == 1) return body(Shape<FORMAT, 1>{});
-    with_constant<DECODE_WIDTH / 2>((rows + 1) / 2,
-                                    [=](auto pairs) { body(Shape<FORMAT, 2 * pairs.value>{}); });
+    constexpr bool BLOCKS = blocks.value;
+    if (rows == 1) return body(Shape<FORMAT, BLOCKS, 1>{});
+    with_constant<DECODE_WIDTH / 2>(
+        (rows + 1) / 2, [=](auto pairs) { body(Shape<FORMAT, BLOCKS, 2 * pairs.value>{}); });
+  };
+  with_format(tile->format, [=](auto stored) {
+    if constexpr (decodes_blocks(stored.value)) {
+      if (has_blocks(tile)) return with_rows(stored, std::true_type{});
+    }
+    with_rows(stored, std::false_type{});
+  });
+}
+
+// A row's worth of cache lines, each from another of the rows ahead. Called for one key after
+// another, it covers them all. Memory serves several rows at once sooner than it does one whole row.
+template <class S>
+INLINE void prefetch_ahead(const Tile& tile, ptrdiff_t key) {
+  if (tile.count < PREFETCH_WAVE) return;  // the list is too short to look back in
+  const char** ahead = tile.ahead + key;
+  ptrdiff_t bytes = tile.dim * S::SIZE, first = 0;
+  for (; first + PREFETCH_WAVE * CACHE_LINE <= bytes; first += PREFETCH_WAVE * CACHE_LINE) {
+    UNROLL for (int i = 0; i < PREFETCH_WAVE; i++) prefetch(ahead[-i] + first + i * CACHE_LINE);
+  }
+  for (int i = 0; first < bytes; i++, first += CACHE_LINE) prefetch(ahead[-i] + first);
+  prefetch(ahead[1 - PREFETCH_WAVE] + bytes - 1);  // a row seldom starts where a line does
+}
+
+// COUNT vectors of a row, from its element d on.
+template <class S, int COUNT>
+INLINE void widen_run(const Tile& tile, ptrdiff_t row, ptrdiff_t d, Floats* run) {
+  for_each_widened<S::FORMAT, COUNT>(tile.rows[row] + d * S::SIZE, [&](int i, Floats vector) {
+    if constexpr (S::HAS_BLOCKS) vector *= scale_of(tile, tile.scales[row], d + i);
+    run[i / LANES] = vector;
   });
 }
 
 // A dot product for each (key, row), summed along d in every lane and at last across the lanes.
 template <class S>
-void multiply_keys(const Panel* panel, Tile k, float* scores) {
-  constexpr int SUMS = S::COLUMNS * S::WIDTH;
+OUT_OF_LINE void multiply_keys(const Panel* panel, Tile k, float* scores) {
+  constexpr int SUMS = S::KEYS * S::WIDTH;
   const float* q = panel->q;
-  for (int first = 0; first < k.count; first += S::COLUMNS) {
-    const char *keys[S::COLUMNS], *ahead[S::COLUMNS], *scales[S::COLUMNS];
-    UNROLL for (int c = 0; c < S::COLUMNS; c++) {
-      int key = first + c < k.count ? first + c : first;  // past the end, repeat a real key
-      keys[c] = k.rows[key], ahead[c] = k.ahead[key];
-      if constexpr (S::IS_SCALED) scales[c] = k.scales[key];
+  for (int first = 0; first < k.count; first += S::KEYS) {
+    int keys[S::KEYS];
+    UNROLL for (int c = 0; c < S::KEYS; c++) {
+      keys[c] = first + c < k.count ? first + c : first;  // past the end, repeat a real key
+      prefetch_ahead<S>(k, keys[c]);
     }
     Floats sums[SUMS];  // (key, row), as in `scores`
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = Floats{};
     in_chunks<S::RUN>(0, k.dim / LANES, [&](ptrdiff_t vector, auto run) INLINE_LAMBDA {
       ptrdiff_t d = vector * LANES;
-      UNROLL for (int c = 0; c < S::COLUMNS; c++) {
-        prefetch(ahead[c] + d * S::SIZE);
-        for_each_widened<S::FORMAT, run.value>(keys[c] + d * S::SIZE, [&](int i, Floats key) {
-          if constexpr (S::IS_SCALED) key *= scale_of(k, scales[c], d + i);
-          UNROLL for (int r = 0; r < S::ROWS; r++) {
-            sums[c * S::WIDTH + r] += key * load(q + r * k.dim + d + i);
-          }
-        });
+      Floats widened[S::KEYS][run.value];
+      UNROLL for (int c = 0; c < S::KEYS; c++) widen_run<S, run.value>(k, keys[c], d, widened[c]);
+      UNROLL for (int i = 0; i < run.value; i++) {
+        UNROLL for (int r = 0; r < S::ROWS; r++) {
+          Floats query = load(q + r * k.dim + d + i * LANES);
+          UNROLL for (int c = 0; c < S::KEYS; c++) sums[c * S::WIDTH + r] += widened[c][i] * query;
+        }
       }
     });
     UNROLL for (int i = 0; i < SUMS; i += LANES) {
@@ -69,21 +101,19 @@ void multiply_keys(const Panel* panel, Tile k, float* scores) {
 
 // tile_acc += probs @ v, for the keys [first, stop), and VECTORS vectors from element d on.
 template <class S, int VECTORS>
-INLINE void add_strip(Tile v, int first, int stop, ptrdiff_t d, const float* probs,
+INLINE void add_strip(const Tile& v, int first, int stop, ptrdiff_t d, const float* probs,
                       float* tile_acc) {
   Floats sums[S::ROWS][VECTORS];
   UNROLL for (int i = 0; i < S::ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Floats{};
-  for (ptrdiff_t key = first; key < stop; key++) {
-    UNROLL for (int byte = 0; byte < VECTORS * LANES * S::SIZE; byte += CACHE_LINE) {
-      prefetch(v.ahead[key] + d * S::SIZE + byte);
+  ptrdiff_t key = first;
+  do {
+    Floats widened[VECTORS];
+    widen_run<S, VECTORS>(v, key, d, widened);
+    UNROLL for (int r = 0; r < S::ROWS; r++) {
+      Floats prob = splat(probs[key * S::WIDTH + r]);
+      UNROLL for (int c = 0; c < VECTORS; c++) sums[r][c] += widened[c] * prob;
     }
-    for_each_widened<S::FORMAT, VECTORS>(v.rows[key] + d * S::SIZE, [&](int i, Floats value) {
-      if constexpr (S::IS_SCALED) value *= scale_of(v, v.scales[key], d + i);
-      UNROLL for (int r = 0; r < S::ROWS; r++) {
-        sums[r][i / LANES] += value * probs[key * S::WIDTH + r];
-      }
-    });
-  }
+  } while (++key < stop);
   UNROLL for (int r = 0; r < S::ROWS; r++) {
     UNROLL for (int c = 0; c < VECTORS; c++) {
       float* vector = tile_acc + r * v.dim + d + c * LANES;
@@ -93,33 +123,51 @@ INLINE void add_strip(Tile v, int first, int stop, ptrdiff_t d, const float* pro
 }
 
 // Registers hold only a strip of the output. Finishing a few keys before starting the next few
-// keeps the reads close to the order of memory.
+// keeps the reads close to the order of memory. Each strip prefetches its share of the next few.
 template <class S>
-void multiply_values(Tile v, float* probs, float* tile_acc) {
+OUT_OF_LINE void multiply_values(Tile v, float* probs, float* tile_acc) {
   if constexpr (UNIT<S::FORMAT> != 1) {
     for (int i = 0; i < v.count * S::WIDTH; i += LANES) {
       store(probs + i, load(probs + i) * UNIT<S::FORMAT>);
     }
   }
   constexpr int KEYS = S::FORMAT == F32 ? PREFETCH_KEYS : 2 * PREFETCH_KEYS;
-  constexpr int VECTORS = S::COLUMNS == 1 && S::ROWS <= 6 ? 2 : S::COLUMNS;  // 12 sums still fit
+  ptrdiff_t vectors = v.dim / LANES;
   for (int first = 0; first < v.count; first += KEYS) {
-    int stop = first + KEYS < v.count ? first + KEYS : v.count;
-    in_chunks<VECTORS>(0, v.dim / LANES, [=](ptrdiff_t strip, auto vectors) INLINE_LAMBDA {
-      add_strip<S, vectors.value>(v, first, stop, strip * LANES, probs, tile_acc);
+    int stop = first + KEYS < v.count ? first + KEYS : v.count, fetched = first;
+    in_chunks<S::VECTORS>(0, vectors, [&](ptrdiff_t strip, auto size) INLINE_LAMBDA {
+      while ((fetched - first) * vectors < (stop - first) * (strip + size.value)) {
+        prefetch_ahead<S>(v, fetched++);
+      }
+      add_strip<S, size.value>(v, first, stop, strip * LANES, probs, tile_acc);
     });
   }
 }
 
+// A scale that covers a whole row goes on the key's few scores or probs, and not on its elements.
+void apply_row_scales(const Panel* panel, const Tile* tile, float* scores) {
+  using Quad = VectorOf<float, 4>::Type;
+  if (!tile->scales || has_blocks(tile)) return;
+  const char** scales = tile->scales;
+  for (int lane = 0, width = panel->width, count = tile->count; lane < width; lane += 4) {
+    for (ptrdiff_t key = 0; key < count; key++) {
+      float* quad = scores + key * width + lane;
+      store(quad, load<Quad>(quad) * load<float>(scales[key]));
+    }
+  }
+}
+
 void scores(const Panel* panel, const Tile* k, float* scores) {
-  with_shape(k->format, panel->rows,
+  with_shape(k, panel->rows,
              [=](auto shape) { multiply_keys<decltype(shape)>(panel, *k, scores); });
+  apply_row_scales(panel, k, scores);
 }
 
 void accumulate(Panel* panel, const Tile* v, float* probs, float* tile_acc) {
   ptrdiff_t dim = v->dim;
   __builtin_memset(tile_acc, 0, panel->width * dim * sizeof(float));
-  with_shape(v->format, panel->rows,
+  apply_row_scales(panel, v, probs);
+  with_shape(v, panel->rows,
              [=](auto shape) { multiply_values<decltype(shape)>(*v, probs, tile_acc); });
   float* acc = panel->acc;
   for (int r = 0; r < panel->rows; r++) {

@@ -11,7 +11,14 @@ enum {
   MAX_WIDTH = 64,      // rows in the widest prefill panel
   MAX_BLOCK_KV = 256,  // keys in the largest tile
   PREFETCH_KEYS = 16,  // how far ahead of the reads decode prefetches an f32 cache
+  PREFETCH_WAVE = 8,   // how many rows beyond those it has begun on
+  WHOLE_ROW = 62,      // the block_bits of a scale that covers every channel
 };
+
+// Whether decode applies block scales to this format as it reads. Each one is more code to compile.
+constexpr bool decodes_blocks(Format format) {
+  return format == INT8 || format == E2M1 || format == E4M3FN;
+}
 
 // The query rows that a microkernel takes at once, and their running softmax.
 //

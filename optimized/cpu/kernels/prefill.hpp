@@ -33,7 +33,7 @@ INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, ptrdiff_t b
   Floats sums[ROWS][VECTORS];
   UNROLL for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Floats{};
   const float* column = a.data + first * a.row_step;
-  _Pragma("GCC unroll 2") for (ptrdiff_t left = a.columns; left > 0; left--) {
+  for (ptrdiff_t left = a.columns; left > 0; left--) {
     if constexpr (!std::is_null_pointer_v<Ahead>) {
       __builtin_prefetch(ahead, 0, 2);
       ahead += ROWS * sizeof(float);
@@ -58,11 +58,13 @@ INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, ptrdiff_t b
 // the tile or its transpose.
 template <class Finish>
 INLINE void multiply(const Tile* tile, Matrix a, const float* b, int width, Finish finish) {
-  float keys_per_row = float(tile->count) / a.rows;
+  // Each row of `a` prefetches its share of the next tile. The count is in 65,536ths of a key.
+  ptrdiff_t keys_per_row = a.rows ? (ptrdiff_t(tile->count) << 16) / a.rows : 0;
+  const char** next_tile = tile->ahead;
   with_constant<TILE_VECTORS>(width / LANES, [=](auto vectors) {
     constexpr int VECTORS = vectors.value;
     in_chunks<VECTORS == 1 ? 8 : TILE_ROWS>(0, a.rows, [=](ptrdiff_t first, auto rows) {
-      const char* ahead = tile->ahead[int(first * keys_per_row) % tile->count];
+      const char* ahead = next_tile[first * keys_per_row >> 16];
       multiply_rows<rows.value, VECTORS>(a, first, b, VECTORS * LANES, ahead, finish);
     });
   });

@@ -117,15 +117,16 @@ void softmax(Panel* panel, int keys, float* scores) {
     Floats shift = new_max == -INF ? Floats{} : new_max;  // -inf - -inf would be NaN
     Floats tile_sum = {};
     for (int i = lane; i < count;) {
-      Floats sums[CHAINS] = {};
+      Floats sum = {};
       for (int step = 0; step < SHORT_SUM && i < count; step++, i += CHAINS * length) {
+        Floats probs[CHAINS];
         UNROLL for (int c = 0; c < CHAINS; c++) {
-          Floats probs = exp(load(scores + i + c * length) - shift);
-          store(scores + i + c * length, probs);
-          sums[c] += probs;
+          probs[c] = exp(load(scores + i + c * length) - shift);
+          store(scores + i + c * length, probs[c]);
         }
+        sum += (probs[0] + probs[1]) + (probs[2] + probs[3]);
       }
-      tile_sum += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      tile_sum += sum;
     }
     tile_sum = across_row(panel, tile_sum, [](Floats a, Floats b) { return a + b; });
 

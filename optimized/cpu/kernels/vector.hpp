@@ -20,6 +20,7 @@
 // A register tile stays in registers only if every loop over it is unrolled, in one function.
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
+#define OUT_OF_LINE __attribute__((noinline))  // so that it has all the registers to itself
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace {
@@ -115,14 +116,27 @@ INLINE void transpose(Floats* square) {
   if constexpr (RUN > 1) transpose<RUN / 2>(square);
 }
 
-// Lane i of the result is the sum of vectors[i]: a transposition that adds as it goes.
-template <int RUN = LANES / 2>
+// In each run of four lanes: a0 + a1, a2 + a3, b0 + b1, b2 + b3.
+template <int... LANE>
+INLINE Floats add_pairs(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+  return shuffle<(LANE / 4 * 4 + LANE % 2 * 2 + (LANE & 2 ? LANES : 0))...>(a, b) +
+         shuffle<(LANE / 4 * 4 + LANE % 2 * 2 + (LANE & 2 ? LANES : 0) + 1)...>(a, b);
+}
+
+// Lane i of the result is the sum of vectors[i]: a transposition that adds as it goes. Moving lanes
+// within a run of four is cheapest, so that is done first, while the vectors are many.
+template <int RUN = 1>
 INLINE Floats sum_each(Floats* vectors) {
-  UNROLL for (int i = 0; i < RUN; i++) {
-    exchange<RUN>(vectors[i], vectors[i + RUN]);
-    vectors[i] += vectors[i + RUN];
+  UNROLL for (int i = 0; i < LANES / RUN / 2; i++) {
+    Floats a = vectors[2 * i], b = vectors[2 * i + 1];
+    if constexpr (RUN < 4) {
+      vectors[i] = add_pairs(a, b, std::make_integer_sequence<int, LANES>{});
+    } else {
+      exchange<RUN>(a, b);
+      vectors[i] = a + b;
+    }
   }
-  if constexpr (RUN > 1) return sum_each<RUN / 2>(vectors);
+  if constexpr (2 * RUN < LANES) return sum_each<2 * RUN>(vectors);
   return vectors[0];
 }
 

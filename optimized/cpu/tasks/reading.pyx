@@ -3,16 +3,14 @@
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from attnladder.optimized.cpu.call cimport E2M1, F32, INT8, Band, address, apply_scales, key_at
-from attnladder.optimized.cpu.isa cimport MAX_WIDTH, PREFETCH_KEYS
+from attnladder.optimized.cpu.call cimport F32, Band, address, apply_scales, key_at
+from attnladder.optimized.cpu.isa cimport (
+    MAX_WIDTH, PREFETCH_KEYS, PREFETCH_WAVE, WHOLE_ROW, decodes_blocks
+)
 from attnladder.optimized.cpu.tasks.workspace cimport round_up
 
 cdef enum:
     STREAMS = 4  # see list_rows
-    WHOLE_ROW = 62  # the block_bits of a scale that covers every channel
-
-
-cdef float ONE = 1
 
 
 cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span keys,
@@ -31,23 +29,18 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
     # ahead. Prefill takes long enough over a tile to fetch all of the next.
     cdef Py_ssize_t lead = count
     if job.decodes:
-        lead = min(count, PREFETCH_KEYS if cache.format == F32 else 2 * PREFETCH_KEYS)
+        lead = min(count, PREFETCH_KEYS * (1 if cache.format == F32 else 2) + PREFETCH_WAVE)
     cdef Span following = Span(tile.stop, tile.stop + count)
     list_rows(job, task, cache, head, following if following.stop <= keys.stop else tile,
               streams, lead, rows + count)
     cdef Tile stored = Tile(rows, rows + lead, count, dim, cache.stride[3], cache.format, NULL, 0)
 
-    # The microkernels apply a scale to a whole vector. For int8 and e2m1 they always apply one.
     if scales.data:
         list_rows(job, task, scales, head, tile, streams, count, listing.scales)
         stored.block_bits = bits_of_block(job, scales, block, dim)
-    elif cache.format == INT8 or cache.format == E2M1:
-        for j in range(count):
-            listing.scales[j] = <const char*>&ONE
-        stored.block_bits = WHOLE_ROW
     if stored.block_bits:
         stored.scales = listing.scales
-    if reads_in_place(job, task, cache, dim, scales.data != NULL, stored.scales != NULL):
+    if reads_in_place(job, task, cache, dim, scales.data != NULL, stored.block_bits):
         return stored
 
     stored.ahead = rows + min(lead, PREFETCH_KEYS)
@@ -74,16 +67,18 @@ cdef inline int bits_of_block(Plan job, const Tensor* scales, Py_ssize_t block,
 
 
 cdef inline bint reads_in_place(Plan job, const Task* task, const Tensor* cache, Py_ssize_t dim,
-                                bint has_scales, bint kernels_scale) noexcept nogil:
+                                bint has_scales, int block_bits) noexcept nogil:
     if cache.stride[3] != cache.itemsize:
         return False
-    if has_scales and not (kernels_scale and (cache.format == INT8 or cache.format == E2M1)):
-        return False
     if job.decodes:
+        if has_scales and block_bits != WHOLE_ROW:
+            if not (block_bits and decodes_blocks(cache.format)):
+                return False
         return dim % job.kernels.lanes == 0
     # Prefill reuses a tile, and rows that lie far apart would evict one another from the cache.
     cdef bint is_scattered = job.page_table.data != NULL or task.chosen != NULL
-    return cache.format == F32 and cache.stride[2] == dim * 4 and not is_scattered
+    cdef bint are_close = dim * 4 <= cache.stride[2] < dim * 8  # as V's are in a latent cache
+    return cache.format == F32 and are_close and not is_scattered and not has_scales
 
 
 cdef inline bint in_any_order(Plan job, const Task* task, Span tile) noexcept nogil:
