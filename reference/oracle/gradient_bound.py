@@ -72,7 +72,8 @@ class _Sum(NamedTuple):
     def of_product(cls, weights: Array, error: Array, rows: Array) -> "_Sum":
         """`weights @ rows`, where each weight may be off by its `error`."""
         size, square, weight_size = np.abs(rows), rows**2, np.abs(weights)
-        peaks = np.where(weight_size > PEAK * weight_size.mean(1, keepdims=True), weights, 0)
+        mean_size = weight_size.sum(1, keepdims=True) / max(len(rows), 1)
+        peaks = np.where(weight_size > PEAK * mean_size, weights, 0)
         return cls(
             *(weights @ rows, error @ size, weight_size @ size, weights**2 @ square),
             *(peaks @ rows, peaks**2 @ square),
