@@ -86,6 +86,7 @@ class Problem(Options):
         self.cache_layout: str = "bshd" if self.is_packed and is_paged else layout
         self.k = arguments.operand("k", k, self.cache_layout, is_cache=True)
         self.v = arguments.operand("v", v, self.cache_layout, is_cache=True)
+        self._took_operands_as_given = self.q is q and self.k is k and self.v is v
         arguments.matching_shapes(self.q, self.k, self.v, paged=is_paged)
         for cache, name in (self.k, "k_descale"), (self.v, "v_descale"):
             if options.get(name) is not None and arguments.as_array(name, options[name]).ndim > 2:
@@ -204,6 +205,9 @@ class Problem(Options):
         """The same call on other arrays, which have the shapes and dtypes that were checked."""
         same = Problem.__new__(Problem)
         same.__dict__ = self.__dict__.copy()  # several times as fast as `copy.copy`
+        if self._took_operands_as_given and q.flags.aligned and k.flags.aligned and v.flags.aligned:
+            same.q, same.k, same.v = q, k, v
+            return same
         same.q = arguments.operand("q", q, self.layout)
         same.k = arguments.operand("k", k, self.cache_layout, is_cache=True)
         same.v = arguments.operand("v", v, self.cache_layout, is_cache=True)

@@ -15,7 +15,7 @@ from attnladder.reference.core.formats import Array
 from attnladder.reference.core.options import OPTIONS, Keywords
 from attnladder.reference.problem import Problem
 from attnladder.rungs import Rung, choose
-from attnladder.signatures import host_problem
+from attnladder.signatures import host_call
 
 
 def attention(
@@ -45,7 +45,7 @@ def attention(
     """
     are_numpy = type(q) is type(k) is type(v) is np.ndarray
     if are_numpy and not frameworks.jax_follows(options):
-        out, lse = _forward(rung, host_problem(q, k, v, options))
+        out, lse = _forward(*host_call(rung, q, k, v, options))
         return (out, lse) if return_lse else out
 
     given = {"q": q, "k": k, "v": v, **options}
@@ -109,12 +109,11 @@ def compute(rung: str, return_lse: bool, given: dict[str, Any], *, team: int = 0
     else:
         options = foreign.operands(**given)
         arrays = options.pop("q"), options.pop("k"), options.pop("v")
-        results = _forward(rung, host_problem(*arrays, options), team)[: 1 + return_lse]
+        results = _forward(*host_call(rung, *arrays, options), team)[: 1 + return_lse]
     return [foreign.like(q, result) for result in results]
 
 
-def _forward(rung: str, problem: Problem, team: int = 0) -> tuple[Array, ...]:
-    chosen = choose(rung, problem)
+def _forward(chosen: Rung, problem: Problem, team: int = 0) -> tuple[Array, ...]:
     out, lse, _ = (
         cpu(problem, team=team) if team and _may_borrow(chosen, problem) else chosen.run(problem)
     )

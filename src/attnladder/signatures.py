@@ -13,6 +13,7 @@ import numpy as np
 from attnladder import foreign
 from attnladder.reference.core.config import Config
 from attnladder.reference.problem import Problem
+from attnladder.rungs import Rung, choose
 
 REMEMBERED_CALLS = 256
 PLAIN = frozenset({type(None), bool, int, float, str})  # they stand for themselves in a signature
@@ -21,14 +22,36 @@ _LENGTHS = "past_len", "kv_len", "q_len", "cu_seqlens_q", "cu_seqlens_k"
 # A `Problem` copies these. Any other array it may hold as a view, which the caller could change.
 _COPIED = frozenset({*_LENGTHS, "page_table", "alibi", "sinks"})
 
-_checked: dict[tuple[Any, ...], Problem] = {}
+_checked: dict[tuple[Any, ...], tuple[Rung, Problem]] = {}
 
 
-def host_problem(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> Problem:
-    """The same as `Problem(q, k, v, **options)`, but quicker the second time."""
+def host_call(
+    rung: str, q: Any, k: Any, v: Any, options: Mapping[str, Any]
+) -> tuple[Rung, Problem]:
+    """`Problem(q, k, v, **options)` and the rung for it, which is quicker the second time."""
+    is_auto = rung == "auto"
+    signature = _signature(is_auto, q, k, v, options)
+    if (known := _checked.get(signature)) is not None:
+        problem = known[1].with_operands(q, k, v)
+        # A rung that is asked for by name may refuse some strides, which no signature holds.
+        return known[0] if is_auto else choose(rung, problem), problem
+
+    problem = Problem(q, k, v, **options)
+    chosen = choose(rung, problem)
+    if signature and problem.batch <= 1024:  # it holds a `Band` for each
+        if len(_checked) >= REMEMBERED_CALLS:
+            _checked.clear()
+        _checked[signature] = chosen, problem.without_operands()
+    return chosen, problem
+
+
+def _signature(
+    is_auto: bool, q: Any, k: Any, v: Any, options: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """It is empty for a call that cannot be remembered."""
     if not type(q) is type(k) is type(v) is np.ndarray:
-        return Problem(q, k, v, **options)
-    parts: list[Any] = [q.shape, q.dtype, k.shape, k.dtype, v.shape, v.dtype]
+        return ()
+    parts: list[Any] = [is_auto, q.shape, q.dtype, k.shape, k.dtype, v.shape, v.dtype]
     for name, value in options.items():
         kind = type(value)  # 1, 1.0 and True are equal, but not equally valid
         if kind in PLAIN:
@@ -36,17 +59,8 @@ def host_problem(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> Problem:
         elif (name in _COPIED or kind in (tuple, list)) and (key := content(value)):
             parts += name, kind, key
         else:
-            return Problem(q, k, v, **options)
-
-    signature = tuple(parts)
-    if (known := _checked.get(signature)) is not None:
-        return known.with_operands(q, k, v)
-    problem = Problem(q, k, v, **options)
-    if problem.batch <= 1024:  # it holds a `Band` for each
-        if len(_checked) >= REMEMBERED_CALLS:
-            _checked.clear()
-        _checked[signature] = problem.without_operands()
-    return problem
+            return ()
+    return tuple(parts)
 
 
 def content(value: Any) -> tuple[Any, ...] | None:
