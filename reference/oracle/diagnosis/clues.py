@@ -70,7 +70,13 @@ def _least_size(
         if shorter is None or shorter.fault or 0 < smallest.ratio < SUDDEN * shorter.ratio:
             return None
     noun = "heads" if size == Size.GROUPS and case.shape.heads == length else size
-    return f"{length} {noun} (it passes with {length - step})"
+    # A fault in one remainder of a tile is no threshold, though it is found the same way.
+    again = ""
+    if size == Size.KEYS and not case.features & {"paged", "kv_len", "varlen", "key_indices"}:
+        longer = experiments.run(size.keep(case, range(length + step), limits))
+        if longer and not longer.fault and smallest.ratio > SUDDEN * max(longer.ratio, 1):
+            again = f", and again with {length + step}"
+    return f"{length} {noun} (it passes with {length - step}{again})"
 
 
 def _most_queries(
@@ -88,17 +94,20 @@ def _most_queries(
 def _head_sizes(
     experiments: Experiments, limits: Limits, smallest: Trial, failed: Sequence[Trial]
 ) -> Iterator[str]:
-    dim = smallest.case.shape.dim
+    def passes_with(sizes: tuple[int, int]) -> bool:
+        draws = (variants.with_ordinary_logits(smallest.case, seed, sizes) for seed in DRAWS)
+        return all(map(experiments.passes, draws))
+
+    dim, v_dim = smallest.case.shape.dim, smallest.case.shape.v_dim
+    if dim != v_dim and limits.head_size_near(dim, dim) == (dim, dim) and passes_with((dim, dim)):
+        yield f"it passes when V's head size is {dim}, like Q's and K's, and not {v_dim}"
+        return
     near = [size for size in (max(dim // 2, 1), 64, 2 * dim) if size <= LARGEST_USUAL_HEAD]
     failing = sorted({each.case.shape.dim for each in failed})
     passing = [
         str(sizes[0])
         for sizes in sorted({limits.head_size_near(size, size) for size in near})
-        if sizes[0] not in failing
-        and all(
-            experiments.passes(variants.with_ordinary_logits(smallest.case, seed, sizes))
-            for seed in DRAWS
-        )
+        if sizes[0] not in failing and passes_with(sizes)
     ]
     if passing:
         yield (
