@@ -71,14 +71,18 @@ cdef inline bint reads_in_place(Plan job, const Task* task, const Tensor* cache,
     if cache.stride[3] != cache.itemsize:
         return False
     if job.decodes:
-        if has_scales and block_bits != WHOLE_ROW:
-            if not (block_bits and decodes_blocks(cache.format)):
-                return False
-        return dim % job.kernels.lanes == 0
+        return dim % job.kernels.lanes == 0 and (not has_scales or decode_scales(cache, block_bits))
     # Prefill reuses a tile, and rows that lie far apart would evict one another from the cache.
     cdef bint is_scattered = job.page_table.data != NULL or task.chosen != NULL
     cdef bint are_close = dim * 4 <= cache.stride[2] < dim * 8  # as V's are in a latent cache
     return cache.format == F32 and are_close and not is_scattered and not has_scales
+
+
+cdef inline bint decode_scales(const Tensor* cache, int block_bits) noexcept nogil:
+    """Whether the decode kernels can apply a cache's scales themselves."""
+    if block_bits == WHOLE_ROW:  # it comes last, so a wider format might overflow before it
+        return cache.itemsize == 1
+    return block_bits != 0 and decodes_blocks(cache.format)
 
 
 cdef inline bint in_any_order(Plan job, const Task* task, Span tile) noexcept nogil:

@@ -7,7 +7,7 @@ from attnladder.optimized.cpu import isa as instruction_sets
 from attnladder.optimized.cpu.backward.simd import cpu_backward
 from attnladder.optimized.cpu.simd import cpu
 from attnladder.reference.core.backward_problem import BackwardProblem
-from attnladder.reference.core.formats import BF16, F16, F32, FORMATS, FP8
+from attnladder.reference.core.formats import BF16, E2M1, E4M3FN, E5M2, F16, F32, FORMATS, FP8, INT8
 from attnladder.reference.core.precision import working_precision
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
@@ -56,6 +56,24 @@ def test_every_count_of_rows_in_every_format(isa, dtype):
     for rows in range(1, 19):
         q, k, v = qkv(rows, 1, 300, 112, kv_heads=1, seed=rows)
         assert_right(Problem(q, k.astype(dtype), v.astype(dtype)), isa, note=f"{rows} rows: ")
+
+
+@pytest.mark.parametrize("block", [96, 32, 16, 4])
+@pytest.mark.parametrize("dtype", [INT8, E2M1, E4M3FN, E5M2, F16], ids=str)
+def test_block_scales_in_every_format(isa, dtype, block):
+    rng = np.random.default_rng(block)
+    for rows in 1, 2, 4, 5, 8, 20:
+        q, k, v = qkv(rows, 1, 301, 96, kv_heads=1, seed=rows)
+        k, v = ((3 * cache).clip(-6, 6).astype(dtype) for cache in (k, v))
+        k_descale, v_descale = rng.uniform(0.1, 0.6, (2, 1, 1, 301, 96 // block)).astype(F32)
+        problem = Problem(q, k, v, k_descale=k_descale, v_descale=v_descale)
+        assert_right(problem, isa, note=f"{rows} rows: ")
+
+
+@decode_and_prefill
+def test_v_as_the_first_channels_of_k(isa, queries):
+    q, k, _ = qkv(2, queries, 300, 80, kv_heads=1)
+    assert_right(Problem(q, k, k[..., :64]), isa)
 
 
 @decode_and_prefill
