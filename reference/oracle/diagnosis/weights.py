@@ -148,7 +148,8 @@ def _whole_row(case: Case, row: _Row, readable: Array) -> str | None:
         return None
     order, exact_order = np.argsort(row.found), np.argsort(row.exact)
     bound = row.bound[exact_order]
-    if _close(row.found[order], row.exact[exact_order], bound):
+    # Two weights change places under any mistake that turns their logits' difference round.
+    if readable.sum() > 2 and _close(row.found[order], row.exact[exact_order], bound):
         return f"{listed('key', row.wrong)} have each other's weights, or rows of V"
 
     _, head, _ = row.place

@@ -77,6 +77,10 @@ def _sizes(contract: Contract) -> Iterator[Recipe]:
         name = f"head-size-{dim}" if v_dim is None else f"head-size-{dim}x{v_dim}"
         yield Recipe(name, 18, 70, (spread(3),), dim=dim, v_dim=v_dim)
         yield Recipe(f"{name}-weights", 9, 37, WEIGHTS, dim=dim, v_dim=v_dim)
+        # A library has other tiles for long calls, for each head size. Few sizes afford more keys.
+        keys = 1030 if contract.limits.head_sizes else 140
+        inputs = (patterns.many_at_once,)
+        yield Recipe(f"{name}-long", 1030, keys, inputs, heads=ONE_HEAD, dim=dim, v_dim=v_dim)
     for dim, v_dim in (64, 32), (32, 128), (192, 128), (24, 40):
         yield Recipe(f"head-sizes-{dim}-{v_dim}", 18, 70, (spread(3),), dim=dim, v_dim=v_dim)
 

@@ -74,6 +74,13 @@ def test_a_fault_at_one_remainder_is_not_told_as_a_threshold():
     assert "96 keys (it passes with 95, and again with 97)" in str(check(kernel))
 
 
+@pytest.mark.parametrize(("limits", "keys"), [({}, 128), ({"head_sizes": [64, 160]}, 1024)])
+def test_each_head_size_meets_a_long_call(limits, keys):
+    contract = declare(dtype="bf16", limits=limits)
+    shapes = [recipe.shape(contract.limits) for recipe in recipes(contract, 0)]
+    assert any(x.dim == 160 and x.queries >= 1024 and x.keys >= keys for x in shapes)
+
+
 def test_a_fault_that_needs_a_wider_v_is_not_blamed_on_the_head_size():
     def kernel(q, k, v):
         out = al.attention(q, k, v)
