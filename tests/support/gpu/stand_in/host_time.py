@@ -1,0 +1,67 @@
+"""The host's microseconds in one call of `al.attention` on CuPy's arrays, when launches are free.
+
+Usage: python -m support.gpu.stand_in.host_time
+"""
+
+import gc
+import itertools
+import statistics
+import timeit
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import attnladder as al
+from attnladder.optimized.gpu.rung import GpuRung
+from attnladder.optimized.gpu.runtime import device
+from support.gpu import stand_in
+
+RUNGS = "gpu-simt", "cuda-mma", "cuda-mma-fp8", "cuda-wgmma", "cuda-wgmma-fp8"
+HEADS, KV_HEADS, KEYS, DIM, PAGE_SIZE = 32, 8, 4096, 128, 16
+ROUNDS, CALLS_A_ROUND = 15, 200
+
+
+def calls(rung: str) -> dict[str, Callable[[], Any]]:
+    cupy = device.cupy()
+
+    def operand(*shape: int) -> Any:
+        if rung.endswith("fp8"):
+            return al.FP8Bytes(cupy.empty((*shape, DIM), np.uint8), "e4m3fn")
+        return cupy.empty((*shape, DIM), np.float16)
+
+    attention, pages = partial(al.attention, rung=rung), KEYS // PAGE_SIZE
+    prompt, token = operand(1, HEADS, KEYS), operand(1, HEADS, 1)
+    cache = [operand(1, KV_HEADS, KEYS) for _ in "kv"]
+    pools = [operand(pages, KV_HEADS, PAGE_SIZE) for _ in "kv"]
+    table, kv_len = cupy.asarray(np.arange(pages)[None]), cupy.asarray(np.array([KEYS]))
+    lengths = itertools.cycle(range(KEYS // 2, KEYS))  # more than are remembered
+    return {
+        "prefill": partial(attention, prompt, *cache, causal=True),
+        "decode": partial(attention, token, *cache),
+        "paged decode": partial(attention, token, *pools, page_table=table, kv_len=kv_len),
+        "new signature": lambda: attention(token, *cache, kv_len=next(lengths)),
+    }
+
+
+def microseconds(call: Callable[[], Any]) -> float:
+    call()
+    rounds = timeit.repeat(call, gc.enable, repeat=ROUNDS, number=CALLS_A_ROUND)
+    return 1e6 * statistics.median(rounds) / CALLS_A_ROUND
+
+
+def main() -> None:
+    gpu = stand_in.install()
+    gpu.set("multiprocessors", 132)
+    gpu.set("does_nothing", True)
+    # A kernel that does nothing would fail the check before its first use.
+    with mock.patch.object(GpuRung, "_was_checked", lambda *_: True):
+        for rung in RUNGS:
+            times = (f"{name} {microseconds(call):5.1f} us" for name, call in calls(rung).items())
+            print(f"{rung:<16}", *times, sep="   ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
