@@ -25,6 +25,11 @@ class CupyMemory:
         array = device.cupy().empty(shape, own_dtype)
         return array, array.data.ptr
 
+    def scratch(self, size: int) -> tuple[Any, int]:
+        """What keeps `size` new bytes alive, and their address."""
+        block = device.cupy().cuda.alloc(size)  # which takes a quarter of an array's time
+        return block, block.ptr
+
     def stream(self) -> Any:
         return device.cupy().cuda.get_current_stream()
 
@@ -39,6 +44,9 @@ class TorchMemory:
     def empty(self, shape: tuple[int, ...], own_dtype: Any) -> tuple[Any, int]:
         tensor = sys.modules["torch"].empty(shape, dtype=own_dtype, device=self.index)
         return tensor, tensor.data_ptr()
+
+    def scratch(self, size: int) -> tuple[Any, int]:
+        return self.empty((size,), sys.modules["torch"].uint8)
 
     def stream(self) -> Any:
         # Triton and PyTorch's own compiler ask this way too. `current_stream` is far slower.

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from attnladder.optimized.gpu import backward, call
 from attnladder.optimized.gpu.call import Layout
 from attnladder.optimized.gpu.launch import Plan
@@ -17,8 +15,6 @@ from attnladder.reference.core.backward_problem import BackwardProblem, Gradient
 from attnladder.reference.core.formats import F32, Array, DType
 from attnladder.reference.core.views import stored
 from attnladder.reference.problem import Problem, Result
-
-_BYTES = np.dtype(np.uint8)
 
 
 class Prepared:
@@ -43,13 +39,14 @@ class Prepared:
             (name, shape, memory.own_dtype(dtype)) for name, (shape, dtype) in results.items()
         ]
         self._scratch: dict[str, int] = {}  # the offset of each temporary array in one allocation
-        self._scratch_bytes, self._bytes_dtype = 0, memory.own_dtype(_BYTES)
+        self._scratch_bytes = 0
+        self._arguments: set[call.Argument] = set()  # several kernels may take the same one
         self._steps: list[tuple[Any, call.Launch]] = []
 
     def _add(self, launches: Iterable[call.Launch]) -> None:
-        self._steps += [
-            (device.compiled(each.kernel, self.memory.index), each) for each in launches
-        ]
+        for each in launches:
+            self._steps.append((device.compiled(each.kernel, self.memory.index), each))
+            self._arguments.update(each.arguments)
 
     def _add_fills(self, values: Mapping[str, float]) -> None:
         """Add launches that fill results with these values, for the rows that no kernel visits."""
@@ -89,12 +86,13 @@ class Prepared:
             results.append(array)
         if self._scratch:
             # It is freed on return. Its allocator lends it again only to later work on this stream.
-            _scratch, start = self.memory.empty((self._scratch_bytes,), self._bytes_dtype)
+            _scratch, start = self.memory.scratch(self._scratch_bytes)
             for name, offset in self._scratch.items():
                 addresses[name] = start + offset
         stream = self.memory.stream()
+        value_of = {argument: argument.at(addresses) for argument in self._arguments}.get
         for run, (kernel, grid, arguments) in self._steps:
-            values = tuple([argument.at(addresses) for argument in arguments])
+            values = tuple(map(value_of, arguments))
             run(grid, (kernel.threads,), values, shared_mem=kernel.shared_bytes, stream=stream)
         return results
 

@@ -39,6 +39,7 @@ class FakeCupy:
         self.cuda = SimpleNamespace(
             runtime=runtime,
             nvrtc=SimpleNamespace(getVersion=lambda: nvrtc),
+            alloc=lambda size: self.empty(size, np.uint8).data,
             get_current_stream=lambda: self.stream,
         )
         self.__spec__ = None

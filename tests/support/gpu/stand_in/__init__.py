@@ -1,6 +1,6 @@
 """The real CuPy and NVRTC over a stand-in for CUDA, whose kernels run as PTX in the emulator.
 
-It needs Linux on x86-64, CuPy for CUDA 13, NVRTC and the extra `ptx`. `make stand-in` installs them.
+It needs Linux on x86-64, CuPy for CUDA 13, NVRTC and the extra `ptx`. `make stand-in` runs it.
 As a plugin of pytest, `-p support.gpu.stand_in`, it is in place before any test is collected.
 """
 

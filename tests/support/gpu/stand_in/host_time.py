@@ -52,12 +52,16 @@ def microseconds(call: Callable[[], Any]) -> float:
     return 1e6 * statistics.median(rounds) / CALLS_A_ROUND
 
 
+def always(*_: object) -> bool:
+    return True
+
+
 def main() -> None:
     gpu = stand_in.install()
     gpu.set("multiprocessors", 132)
     gpu.set("does_nothing", True)
     # A kernel that does nothing would fail the check before its first use.
-    with mock.patch.object(GpuRung, "_was_checked", lambda *_: True):
+    with mock.patch.object(GpuRung, "_was_checked", always):
         for rung in RUNGS:
             times = (f"{name} {microseconds(call):5.1f} us" for name, call in calls(rung).items())
             print(f"{rung:<16}", *times, sep="   ", flush=True)
