@@ -3,13 +3,16 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 
 import attnladder as al
+from attnladder import foreign
 from attnladder.optimized.gpu.plans import GPU_RUNGS
 from attnladder.optimized.gpu.runtime import device
+from attnladder.reference.core.formats import BF16, F16, float_dtype
 from attnladder.reference.oracle.contract import USUAL_FEATURES
-from support.cases import assert_rung_is_right, random_case
+from support.cases import assert_rung_is_right, qkv, random_case
 from support.gpu import nvidia
 from support.gpu.gradients import assert_gradients_are_right, fitted_training_case
 
@@ -32,6 +35,16 @@ def _needs_its_gpu(request):
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy():
+    return device.cupy()
+
+
+def cupy_arrays(*arrays):
+    template = device.cupy().empty(0)
+    return [foreign.like(template, array) for array in arrays]
 
 
 def tensors(torch, rung, *shapes):
@@ -74,10 +87,10 @@ def test_random_cases(rung):
 
 
 @every_rung
-def test_small_cases(rung):
+def test_small_cases(rung, cupy):
     """These are the ones for compute-sanitizer, which cannot see overruns inside CuPy's pool."""
-    pytest.importorskip("cupy").cuda.set_allocator(None)
-    nvidia.assert_small_cases_are_right(rung, ONE_DTYPE[rung])
+    with cupy.cuda.using_allocator(lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)):
+        nvidia.assert_small_cases_are_right(rung, ONE_DTYPE[rung])
 
 
 @every_rung
@@ -185,3 +198,42 @@ def test_a_new_thread_and_odd_strides_on_axes_of_one(torch):
             out = pool.submit(al.attention, *odd).result()
         assert torch.equal(out, al.attention(q, k, v))
     assert_close(out, q, k, v)
+
+
+@every_rung
+def test_a_graph_of_cupy_follows_its_lengths_and_pages(rung, cupy):
+    q, k, v = qkv(4, 1, 16, 128, batch=48, kv_heads=2, dtype=float_dtype(ONE_DTYPE[rung]))
+    arrays, table = (q[:2], k, v), np.random.default_rng(0).permutation(48).reshape(2, 24)
+    options = {"page_table": table, "kv_len": np.array([380, 30], np.int32)}
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        resident = dict(zip(options, cupy_arrays(*options.values()), strict=True))
+        call = partial(al.attention, *cupy_arrays(*arrays), **resident, rung=rung)
+        call()
+        stream.begin_capture()
+        out, graph = call(), stream.end_capture()
+        for _ in range(2):
+            options = {"page_table": options["page_table"][::-1], "kv_len": options["kv_len"] + 2}
+            for name, array in options.items():
+                resident[name].set(array.copy())
+            graph.launch(stream)
+            assert_close(out, *arrays, **options)
+
+
+@pytest.mark.parametrize("rung", ["cuda-mma", "cuda-wgmma"])
+def test_views_of_cupy_in_bf16_and_in_new_threads(rung):
+    arrays = qkv(2, 131, 131, 136, dtype=BF16)
+    for part in np.s_[..., 1:, 8:], np.s_[..., ::-1, 3:131]:  # for TMA, and not for it
+        views = [array[part] for array in cupy_arrays(*arrays)]
+        for _ in range(2):  # planned, and then remembered
+            with ThreadPoolExecutor(1) as pool:
+                out = pool.submit(al.attention, *views, rung=rung).result()
+            assert out.dtype == BF16
+            assert_close(out, *(array[part] for array in arrays))
+
+
+def test_gradients_of_cupy():
+    q, k, v = arrays = qkv(2, 70, 70, 64, dtype=F16)
+    grad_out, *resident = cupy_arrays(q[:, ::-1].copy(), q, k, v)
+    out, lse = al.attention(*resident, causal=True, return_lse=True)
+    gradients = al.attention_backward(grad_out, *resident, out, lse, causal=True)
+    al.assert_gradients_close(gradients, grad_out, *arrays, causal=True)
