@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,12 +36,32 @@ def step(name, deadline, *command):
     if name in PRINT_JSON:
         with contextlib.suppress(ValueError):
             result |= {"data": json.loads(done.stdout), "output": done.stderr}
-    seconds = round(time.monotonic() - began, 1)
-    print(f"{'ok    ' if result['ok'] else 'FAILED'} {seconds:5} s  {name}", flush=True)
-    return {"name": name, "seconds": seconds, "status": done.returncode, **result}
+    seconds, verdict = round(time.monotonic() - began, 1), verdict_of(done, deadline)
+    print(f"{verdict:<11} {seconds:5} s  {name}", flush=True)
+    result |= {"seconds": seconds, "status": done.returncode, "verdict": verdict}
+    return {"name": name, **result}
 
 
-def steps(site):
+def verdict_of(done, deadline):
+    """A test that was skipped has shown nothing, and one that was ended need not be wrong."""
+    if done.returncode == 0:
+        return "skipped" if re.search(r"^1 skipped\b", done.stdout, re.MULTILINE) else "passed"
+    was_ended = done.returncode == -signal.SIGKILL and time.monotonic() > STARTED + deadline - 1
+    return "out of time" if was_ended else "FAILED"
+
+
+def timing(name, results, *command):
+    """A step that saves each case beside the results, so that being ended loses only the last."""
+    so_far = results.with_name(f"{results.stem}.{name}.json")
+    so_far.unlink(missing_ok=True)
+    timed = step(name, TIMED_BY, *command, "--save", str(so_far))
+    if so_far.exists():
+        timed.setdefault("data", json.loads(so_far.read_text(encoding="utf-8")))
+        so_far.unlink()
+    return timed
+
+
+def steps(site, results):
     offline = "--no-build-isolation", "--no-deps", "--no-index", "--target", site
     yield (built := step("build", BUILT_BY, sys.executable, "-m", "pip", "install", *offline, "."))
     if not built["ok"]:
@@ -49,20 +70,21 @@ def steps(site):
     if not listed["ok"]:  # with no GPU there is nothing to collect
         return
 
-    tests = [line for line in listed["output"].splitlines() if line.startswith(ON_DEVICE)]
+    # A warning's line starts with the file's name too.
+    tests = [line for line in listed["output"].splitlines() if line.startswith(f"{ON_DEVICE}::")]
     jobs = {test.partition("::")[2]: (*PYTEST, test) for test in tests}
     first = {name: jobs.pop(name) for name in list(jobs) if name.startswith(FIRST_TESTS)}
     compare = sys.executable, "-P", "tests/support/gpu/compare_instructions.py"
     sound = []
     for tested in in_parallel({**first, "instructions": compare}, TRIED_BY):
         yield tested
-        if tested["ok"]:
+        if tested["verdict"] == "passed":
             sound += re.findall(r"^test_a_full_gpu\w*\[(.+)\]", tested["name"])
 
     # These need the GPU to themselves. A rung that faults would take the others' figures with it.
     benchmark = sys.executable, "-m", "attnladder.bench.gpu", *sorted(sound)
-    yield step("benchmark", TIMED_BY, *benchmark)
-    yield step("sweep", TIMED_BY, *benchmark, "--sweep")
+    yield timing("benchmark", results, *benchmark)
+    yield timing("sweep", results, *benchmark, "--sweep")
 
     for test in [name for name in first if name.startswith("test_small_cases")]:
         for tool in "memcheck", "racecheck":
@@ -74,7 +96,7 @@ def steps(site):
 
 def in_parallel(commands, deadline):
     """Each step as soon as it ends, so that a slow one holds back no other's result."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         started = [pool.submit(step, name, deadline, *each) for name, each in commands.items()]
         yield from (future.result() for future in as_completed(started))
 
@@ -85,7 +107,7 @@ def main(path):
     with tempfile.TemporaryDirectory() as site:
         os.environ["PYTHONPATH"] = os.pathsep.join([site, *filter(None, [os.getenv("PYTHONPATH")])])
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
-        for finished in steps(site):
+        for finished in steps(site, path.resolve()):
             done.append(finished)
             ok, seconds = all(each["ok"] for each in done), round(time.monotonic() - STARTED)
             results = {"version": 1, "ok": ok, "seconds": seconds, "steps": done}

@@ -4,21 +4,26 @@ import json
 import os
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import gpu_check
+from support import peer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs GNU timeout")
 
 STAND_INS = """
-import os, pytest
-every_rung = pytest.mark.parametrize("rung", ["sound", "faults"])
+import os, warnings, pytest
+every_rung = pytest.mark.parametrize("rung", ["sound", "faults", "absent"])
+warnings.warn("this is no test")
 
 @every_rung
 def test_a_full_gpu_is_right(rung):
     if rung == "faults":
         os._exit(139)
+    if rung == "absent":
+        pytest.skip("it needs another GPU")
 
 def test_that_can_wait():
     pass
@@ -44,10 +49,53 @@ def test_it_goes_on_past_a_fault_and_times_only_the_sound_rungs(tmp_path, monkey
     failed = [each["name"] for each in results["steps"] if not each["ok"]]
     assert (results["ok"], failed) == (False, ["test_a_full_gpu_is_right[faults]"])
     *_, benchmark, sweep, last = results["steps"]
-    assert benchmark["data"][2:] == ["attnladder.bench.gpu", "sound"]
-    assert (sweep["data"][-1], last["name"]) == ("--sweep", "test_that_can_wait")
+    assert benchmark["data"][2:-2] == ["attnladder.bench.gpu", "sound"]
+    assert (sweep["data"][-3], last["name"]) == ("--sweep", "test_that_can_wait")
+    skipped = [each["name"] for each in results["steps"] if each["verdict"] == "skipped"]
+    assert skipped == ["test_a_full_gpu_is_right[absent]"]
 
 
 def test_a_hang_is_ended_and_its_output_kept():
     result = gpu_check.step("hang", 0, "sh", "-c", "echo so far; sleep 600")
     assert (result["ok"], result["output"]) == (False, "so far\n")
+    assert result["verdict"] == "out of time"
+
+
+def test_a_benchmark_that_is_ended_keeps_its_finished_cases(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "TIMED_BY", 0)
+    hangs = "sh", "-c", 'echo [1] >"$1"; sleep 600'  # $0 is --save
+    assert gpu_check.timing("benchmark", tmp_path / "results.json", *hangs)["data"] == [1]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch says why a back end cannot run
+def test_the_benchmark_saves_as_it_goes_and_outlives_a_refusal(tmp_path, monkeypatch):
+    """It runs on the host's tensors, which cuDNN refuses."""
+    torch, saved = peer("torch"), tmp_path / "saved.json"
+    from attnladder.bench import gpu
+
+    def does_not_compile(*_, **__):
+        raise SyntaxError("a typo")
+
+    def alternate(calls, rounds):
+        assert list(json.loads(saved.read_text())["cases"]) == ["first"]
+        return dict.fromkeys(calls, (1.0,))
+
+    for name, value in {
+        "GPU_RUNGS": {"cuda-mma": SimpleNamespace(why_not_on_device=lambda: None)},
+        "device": SimpleNamespace(current=lambda: SimpleNamespace(name="the host")),
+        "PREFILL": {"first": None},
+        "DECODE": {},
+        "BACKWARD": {"second": gpu.Case(1, 2, 2, 20, 20, 64)},
+        "prefill": does_not_compile,
+        "alternate": alternate,
+    }.items():
+        monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setattr(gpu.Case, "arrays", lambda _: list(torch.randn(3, 1, 2, 20, 64).half()))
+    results = gpu.measure(["cuda-mma"], save=saved)
+
+    first, second = results["cases"].values()
+    assert first == {"the case": {"wrong": "SyntaxError: a typo"}}
+    assert (list(second["cudnn"]), "TFLOP/s" in second["cuda-mma"]) == (["wrong"], True)
+    assert json.loads(saved.read_text()) == results
+    assert gpu.any_is_wrong(results)

@@ -1,17 +1,19 @@
 """The NVIDIA rungs beside PyTorch's FlashAttention-2 and cuDNN back ends, on one GPU.
 
-`python -m attnladder.bench.gpu [--sweep] RUNG...` prints the results as JSON. A sweep times each of
-a rung's plans, and not only the one that it prefers.
+`python -m attnladder.bench.gpu [--sweep] [--save FILE] RUNG...` prints the results as JSON. A sweep
+times each of a rung's plans, and not only the one that it prefers. FILE is rewritten after each
+case, so a run that hangs or is ended keeps the figures that it had.
 """
 
+import argparse
 import json
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ from attnladder.optimized.gpu.plans import GPU_RUNGS
 from attnladder.optimized.gpu.runtime import device
 from attnladder.optimized.gpu.runtime.memory import TorchMemory
 from attnladder.optimized.gpu.runtime.prepared import PreparedCall
+from attnladder.reference.core.files import replacing
 from attnladder.reference.problem import Problem
 
 ROUNDS, CALLS_A_TURN = 7, 8
@@ -132,15 +135,20 @@ def backward(case: Case, rounds: int) -> dict[str, Any]:
     ours = partial(al.attention_backward, grad_out, q, k, v, out, lse, causal=case.causal)
     leaves = [array.detach().requires_grad_() for array in arrays]
     calls: dict[str, Call] = {"cuda-mma": ours}
-    for name, (forward, _) in _peers(leaves, case.causal).items():
-        calls[name] = partial(torch.autograd.grad, forward(), leaves, grad_out, retain_graph=True)
-
     wrong = {}
-    for name, call in list(calls.items()):
-        gradients, given = ([x[-1:, -1:] for x in each] for each in (call(), [grad_out, *arrays]))
+    for name, (forward, _) in _peers(leaves, case.causal).items():
         try:
+            arguments = forward(), leaves, grad_out
+            calls[name] = partial(torch.autograd.grad, *arguments, retain_graph=True)
+        except RuntimeError as error:  # this GPU or this build of PyTorch lacks the back end
+            wrong[name] = {"wrong": str(error)}
+
+    given = [array[-1:, -1:] for array in (grad_out, *arrays)]
+    for name, call in list(calls.items()):
+        try:
+            gradients = [gradient[-1:, -1:] for gradient in call()]
             al.assert_gradients_close(gradients, *given, causal=case.causal)
-        except AssertionError as error:
+        except (AssertionError, RuntimeError) as error:
             wrong[name] = {"wrong": str(error)}
             del calls[name]
     seconds = alternate(calls, rounds)
@@ -242,18 +250,32 @@ def _times(call: Call, kernel_seconds: Sequence[float]) -> dict[str, float]:
     return {name: 1e6 * statistics.median(seconds) for name, seconds in times.items()}
 
 
-def measure(rungs: Iterable[str], *, rounds: int = ROUNDS, sweep: bool = False) -> dict[str, Any]:
-    """Every case, on those of the rungs that this GPU can run."""
+def measure(
+    rungs: Iterable[str], *, rounds: int = ROUNDS, sweep: bool = False, save: Path | None = None
+) -> dict[str, Any]:
+    """Every case, on those of the rungs that this GPU can run. `save` gets each as it ends."""
     torch.manual_seed(0)
     able = [rung for rung in rungs if not GPU_RUNGS[rung].why_not_on_device()]
     if sweep:
         able = [rung for rung in able if rung != "gpu-simt"]  # it has one plan
-    cases = {name: prefill(case, able, rounds, sweep=sweep) for name, case in PREFILL.items()}
+    jobs: dict[str, Call] = {
+        name: partial(prefill, case, able, rounds, sweep=sweep) for name, case in PREFILL.items()
+    }
     if "cuda-mma" in able and not sweep:
-        cases |= {name: decode(case, rounds) for name, case in DECODE.items()}
-        cases |= {name: backward(case, rounds) for name, case in BACKWARD.items()}
+        jobs |= {name: partial(decode, case, rounds) for name, case in DECODE.items()}
+        jobs |= {name: partial(backward, case, rounds) for name, case in BACKWARD.items()}
+
     versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
-    return {"gpu": device.current().name, **versions, "cases": cases}
+    results = {"gpu": device.current().name, **versions, "cases": {}}
+    for name, job in jobs.items():
+        try:
+            results["cases"][name] = job()
+        except Exception as error:  # such as a kernel that does not compile, or too little memory
+            results["cases"][name] = {"the case": {"wrong": f"{type(error).__name__}: {error}"}}
+        if save:
+            with replacing(save) as draft:
+                draft.write_text(json.dumps(results, indent=2), encoding="utf-8")
+    return results
 
 
 def any_is_wrong(results: Mapping[str, Any]) -> bool:
@@ -263,8 +285,10 @@ def any_is_wrong(results: Mapping[str, Any]) -> bool:
 
 
 if __name__ == "__main__":
-    measured = measure(
-        (word for word in sys.argv[1:] if word != "--sweep"), sweep="--sweep" in sys.argv
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rungs", nargs="*", metavar="RUNG")
+    parser.add_argument("--sweep", action="store_true")
+    parser.add_argument("--save", type=Path, metavar="FILE")
+    measured = measure(**vars(parser.parse_intermixed_args()))
     print(json.dumps(measured, indent=2))
     raise SystemExit(any_is_wrong(measured))
