@@ -65,7 +65,7 @@ def _signature(
     """The signature, or None if the call cannot be remembered, and where its arrays are."""
     parts: list[Any] = [rung, return_lse]
     addresses = {}
-    torch = sys.modules.get("torch")
+    torch, cupy_array = sys.modules.get("torch"), device.cupy().ndarray
     for name, value in given.items():
         kind = type(value)
         if kind in PLAIN:
@@ -74,15 +74,15 @@ def _signature(
         if kind is foreign.FP8Bytes:
             parts.append(value.dtype)
             value = value.bytes
-        if torch and isinstance(value, torch.Tensor) and value.is_cuda and not value.is_neg():
+        if isinstance(value, cupy_array):
+            data = value.data
+            address = addresses[name] = data.ptr
+            parts += name, value.shape, value.strides, value.dtype, data.device_id, address % 16
+        elif torch and isinstance(value, torch.Tensor) and value.is_cuda and not value.is_neg():
             if value.requires_grad:
                 foreign.refuse_gradients(**{name: value})
             address = addresses[name] = value.data_ptr()
             parts += name, value.shape, value.stride(), value.dtype, value.get_device()
-            parts.append(address % 16)
-        elif isinstance(value, device.cupy().ndarray):
-            address = addresses[name] = value.data.ptr
-            parts += name, value.shape, value.strides, value.dtype, value.data.device_id
             parts.append(address % 16)
         elif name not in INPUTS and (key := content(value)):
             parts += name, kind, key

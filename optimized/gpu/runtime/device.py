@@ -46,10 +46,10 @@ def _described(index: int) -> Gpu:
 
 @cache
 def compiled(kernel: Kernel, index: int) -> Any:
-    """For the device with this index, which must be the current one."""
+    """Its function on the device with this index, which must be the current one."""
     standard = () if cupy().cuda.runtime.is_hip else ("--std=c++17",)  # ROCm is given it anyway
     raw = cupy().RawKernel(kernel.source, kernel.name, (*standard, *kernel.options))
     raw.compile()
     if kernel.shared_bytes:
         raw.max_dynamic_shared_size_bytes = kernel.shared_bytes
-    return raw
+    return raw.kernel  # calling `raw` would look this up again for each launch

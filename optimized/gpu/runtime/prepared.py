@@ -93,7 +93,7 @@ class Prepared:
         value_of = {argument: argument.at(addresses) for argument in self._arguments}.get
         for run, (kernel, grid, arguments) in self._steps:
             values = tuple(map(value_of, arguments))
-            run(grid, (kernel.threads,), values, shared_mem=kernel.shared_bytes, stream=stream)
+            run(grid, (kernel.threads,), values, kernel.shared_bytes, stream)
         return results
 
 

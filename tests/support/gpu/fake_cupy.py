@@ -86,5 +86,5 @@ class FakeCupy:
             self.launches.append(kernel(grid, block, args, shared_mem=shared_mem, reachable=memory))
 
         launch.max_dynamic_shared_size_bytes = 48 << 10
-        launch.compile = lambda: None
+        launch.compile, launch.kernel = lambda: None, launch
         return launch

@@ -6,6 +6,7 @@ Usage: python -m support.gpu.stand_in.host_time
 import gc
 import itertools
 import statistics
+import time
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,7 @@ from support.gpu import stand_in
 
 RUNGS = "gpu-simt", "cuda-mma", "cuda-mma-fp8", "cuda-wgmma", "cuda-wgmma-fp8"
 HEADS, KV_HEADS, KEYS, DIM, PAGE_SIZE = 32, 8, 4096, 128, 16
-ROUNDS, CALLS_A_ROUND = 15, 200
+ROUNDS, CALLS_A_ROUND = 25, 200
 
 
 def calls(rung: str) -> dict[str, Callable[[], Any]]:
@@ -47,9 +48,9 @@ def calls(rung: str) -> dict[str, Callable[[], Any]]:
 
 
 def microseconds(call: Callable[[], Any]) -> float:
+    """By the processor's time, which leaves out other processes."""
     call()
-    rounds = timeit.repeat(call, gc.enable, repeat=ROUNDS, number=CALLS_A_ROUND)
-    return 1e6 * statistics.median(rounds) / CALLS_A_ROUND
+    return 1e6 * timeit.timeit(call, gc.enable, time.process_time, CALLS_A_ROUND) / CALLS_A_ROUND
 
 
 def always(*_: object) -> bool:
@@ -60,11 +61,13 @@ def main() -> None:
     gpu = stand_in.install()
     gpu.set("multiprocessors", 132)
     gpu.set("does_nothing", True)
+    cases = {(rung, name): call for rung in RUNGS for name, call in calls(rung).items()}
     # A kernel that does nothing would fail the check before its first use.
     with mock.patch.object(GpuRung, "_was_checked", always):
-        for rung in RUNGS:
-            times = (f"{name} {microseconds(call):5.1f} us" for name, call in calls(rung).items())
-            print(f"{rung:<16}", *times, sep="   ", flush=True)
+        rounds = [{case: microseconds(call) for case, call in cases.items()} for _ in range(ROUNDS)]
+    for rung, name in cases:
+        median = statistics.median(each[rung, name] for each in rounds)
+        print(f"{rung:<16}{name:<16}{median:5.0f} us")
 
 
 if __name__ == "__main__":
