@@ -16,11 +16,18 @@ def cupy() -> Any:
 def why_none() -> str | None:
     """Why there is no GPU to run on, or None if there is one."""
     try:
-        return None if cupy().cuda.runtime.getDeviceCount() else "CuPy finds no GPU"
+        if not cupy().cuda.runtime.getDeviceCount():
+            return "CuPy finds no GPU"
     except ImportError:
         return "CuPy is not installed (the extras cuda12, cuda13 and rocm have it)"
     except RuntimeError as error:
         return f"CuPy finds no GPU: {error}"
+    try:
+        if not cupy().cuda.runtime.is_hip:
+            cupy().cuda.nvrtc.getVersion()
+    except RuntimeError as error:
+        return f"CuPy finds no NVRTC (the extras cuda12 and cuda13 have it): {error}".strip()
+    return None
 
 
 def current_index() -> int:

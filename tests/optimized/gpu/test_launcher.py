@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -141,6 +142,8 @@ def test_what_is_missing(install):
     assert RUNGS["cuda-wgmma"].missing().startswith("it needs NVRTC 12.9 or later")
     install(FakeCupy(75)).cuda.runtime.getDeviceCount = lambda: 0
     assert RUNGS["gpu-simt"].missing() == "CuPy finds no GPU"
+    install(FakeCupy(75)).cuda.nvrtc.getVersion = Mock(side_effect=RuntimeError("no such file"))
+    assert RUNGS["gpu-simt"].missing().startswith("CuPy finds no NVRTC")
 
 
 def test_a_call_is_planned_once_and_each_change_of_signature_is_seen(install, monkeypatch):
