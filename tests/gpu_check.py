@@ -9,12 +9,14 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -25,13 +27,14 @@ BUILT_BY, TRIED_BY, TIMED_BY, TESTED_BY = 120, 200, 340, 470
 FIRST_TESTS = "test_small_cases", "test_a_full_gpu"  # whether each rung works at all
 PRINT_JSON = "instructions", "benchmark", "sweep"
 STARTED = time.monotonic()
+RUNNING = set()  # the processes of the steps that are under way
 
 
 def step(name, deadline, *command):
     began = time.monotonic()
     # `timeout` ends the command's children too, and leaves us what they had printed.
     limit = "timeout", "--signal=KILL", f"{max(STARTED + deadline - began, 1):.0f}"
-    done = subprocess.run([*limit, *command], cwd=ROOT, capture_output=True, text=True)
+    done = run(*limit, *command)
     result = {"ok": done.returncode == 0, "output": done.stdout + done.stderr}
     if name in PRINT_JSON:
         with contextlib.suppress(ValueError):
@@ -40,6 +43,23 @@ def step(name, deadline, *command):
     print(f"{verdict:<11} {seconds:5} s  {name}", flush=True)
     result |= {"seconds": seconds, "status": done.returncode, "verdict": verdict}
     return {"name": name, **result}
+
+
+def run(*command):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, errors="replace", **pipes) as process:
+        RUNNING.add(process)
+        printed = process.communicate()
+        RUNNING.remove(process)
+    return subprocess.CompletedProcess(command, process.returncode, *printed)
+
+
+def stop(site, signal_number, _):
+    """Ctrl-C does not reach what `timeout` runs, which would keep the GPU until its deadline."""
+    shutil.rmtree(site, ignore_errors=True)
+    for process in list(RUNNING):
+        process.terminate()  # `timeout` passes it on
+    os._exit(128 + signal_number)  # at once, before a thread starts another step
 
 
 def verdict_of(done, deadline):
@@ -105,6 +125,8 @@ def main(path):
     path.parent.mkdir(parents=True, exist_ok=True)
     done = []
     with tempfile.TemporaryDirectory() as site:
+        for each in signal.SIGINT, signal.SIGTERM:
+            signal.signal(each, partial(stop, site))
         os.environ["PYTHONPATH"] = os.pathsep.join([site, *filter(None, [os.getenv("PYTHONPATH")])])
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         for finished in steps(site, path.resolve()):

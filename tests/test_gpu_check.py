@@ -2,14 +2,17 @@
 
 import json
 import os
+import signal
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import gpu_check
-from support import peer
+from support import ROOT, peer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs GNU timeout")
 
@@ -43,6 +46,7 @@ def test_it_goes_on_past_a_fault_and_times_only_the_sound_rungs(tmp_path, monkey
     for name, value in (stand_ins | {"STARTED": time.monotonic()}).items():
         monkeypatch.setattr(gpu_check, name, value)
     monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
     assert gpu_check.main(tmp_path / "results.json")
 
     results = json.loads((tmp_path / "results.json").read_text())
@@ -59,6 +63,23 @@ def test_a_hang_is_ended_and_its_output_kept():
     result = gpu_check.step("hang", 0, "sh", "-c", "echo so far; sleep 600")
     assert (result["ok"], result["output"]) == (False, "so far\n")
     assert result["verdict"] == "out of time"
+
+
+def test_an_interruption_ends_the_steps_too(tmp_path):
+    script = """
+import gpu_check, pathlib
+gpu_check.steps = lambda *_: gpu_check.in_parallel({"hang": ("sleep", "60")}, 60)
+gpu_check.main(pathlib.Path("results.json"))
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=environment) as check:
+        while len(children := psutil.Process(check.pid).children(recursive=True)) < 2:
+            assert check.poll() is None
+            time.sleep(0.05)
+        time.sleep(0.2)
+        check.send_signal(signal.SIGINT)
+        assert check.wait(20) == 128 + signal.SIGINT
+    assert not psutil.wait_procs(children[-1:], 20)[1]
 
 
 def test_a_benchmark_that_is_ended_keeps_its_finished_cases(tmp_path, monkeypatch):
@@ -92,10 +113,12 @@ def test_the_benchmark_saves_as_it_goes_and_outlives_a_refusal(tmp_path, monkeyp
     }.items():
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setattr(gpu.Case, "arrays", lambda _: list(torch.randn(3, 1, 2, 20, 64).half()))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     results = gpu.measure(["cuda-mma"], save=saved)
 
     first, second = results["cases"].values()
     assert first == {"the case": {"wrong": "SyntaxError: a typo"}}
-    assert (list(second["cudnn"]), "TFLOP/s" in second["cuda-mma"]) == (["wrong"], True)
+    assert list(second["cudnn"]) == ["wrong"]
+    assert {"TFLOP/s", "kernel us", "host us", "whole call us"} <= set(second["cuda-mma"])
     assert json.loads(saved.read_text()) == results
     assert gpu.any_is_wrong(results)

@@ -155,6 +155,7 @@ def backward(case: Case, rounds: int) -> dict[str, Any]:
     results = {
         name: {"TFLOP/s": 2.5 * case.flops / statistics.median(own) / 1e12}
         | _ratios(name, PEERS, seconds)
+        | _times(calls[name], own)
         for name, own in seconds.items()
     }
     return results | wrong
