@@ -4,12 +4,13 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test
 RESULTS ?= build/gpu-check.json
+STAND_IN ?= build/stand-in
 BIN := $(VENV)/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 COMPILED := $(shell find optimized/cpu -name '*.pyx' -o -name '*.pxd' -o -name '*.cpp' -o -name '*.hpp' \
 	-o -name '*.h' -o -name CMakeLists.txt) optimized/format_codes.h
 
-.PHONY: install demo lab test test-all gpu-check lint images book clean
+.PHONY: install demo lab test test-all gpu-check stand-in lint images book clean
 
 install: $(VENV)/installed
 
@@ -30,6 +31,15 @@ test-all: install
 
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(RESULTS)
+
+# It has an environment of its own, so that the other targets never see CuPy.
+stand-in: OVER := OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests $(STAND_IN)/bin/python -m
+stand-in:
+	$(MAKE) install VENV=$(STAND_IN) EXTRAS=test,ptx
+	$(STAND_IN)/bin/python -m pip install --quiet 'cupy-cuda13x>=14' 'nvidia-cuda-nvrtc==13.*'
+	$(OVER) pytest -p support.gpu.stand_in tests/optimized/gpu/test_on_device.py -k 'small or of_cupy'
+	$(OVER) support.gpu.stand_in tests/support/gpu/compare_instructions.py >$(STAND_IN)/instructions.json
+	$(OVER) support.gpu.stand_in.host_time
 
 lint: $(VENV)/linters
 	$(BIN)/ruff check .
