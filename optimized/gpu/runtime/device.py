@@ -16,11 +16,18 @@ def cupy() -> Any:
 def why_none() -> str | None:
     """Why there is no GPU to run on, or None if there is one."""
     try:
-        return None if cupy().cuda.runtime.getDeviceCount() else "CuPy finds no GPU"
+        if not cupy().cuda.runtime.getDeviceCount():
+            return "CuPy finds no GPU"
     except ImportError:
         return "CuPy is not installed (the extras cuda12, cuda13 and rocm have it)"
     except RuntimeError as error:
         return f"CuPy finds no GPU: {error}"
+    try:
+        if not cupy().cuda.runtime.is_hip:
+            cupy().cuda.nvrtc.getVersion()
+    except RuntimeError as error:
+        return f"CuPy finds no NVRTC (the extras cuda12 and cuda13 have it): {error}".strip()
+    return None
 
 
 def current_index() -> int:
@@ -46,10 +53,10 @@ def _described(index: int) -> Gpu:
 
 @cache
 def compiled(kernel: Kernel, index: int) -> Any:
-    """For the device with this index, which must be the current one."""
+    """Its function on the device with this index, which must be the current one."""
     standard = () if cupy().cuda.runtime.is_hip else ("--std=c++17",)  # ROCm is given it anyway
     raw = cupy().RawKernel(kernel.source, kernel.name, (*standard, *kernel.options))
     raw.compile()
     if kernel.shared_bytes:
         raw.max_dynamic_shared_size_bytes = kernel.shared_bytes
-    return raw
+    return raw.kernel  # calling `raw` would look this up again for each launch

@@ -39,6 +39,7 @@ class FakeCupy:
         self.cuda = SimpleNamespace(
             runtime=runtime,
             nvrtc=SimpleNamespace(getVersion=lambda: nvrtc),
+            alloc=lambda size: self.empty(size, np.uint8).data,
             get_current_stream=lambda: self.stream,
         )
         self.__spec__ = None
@@ -85,5 +86,5 @@ class FakeCupy:
             self.launches.append(kernel(grid, block, args, shared_mem=shared_mem, reachable=memory))
 
         launch.max_dynamic_shared_size_bytes = 48 << 10
-        launch.compile = lambda: None
+        launch.compile, launch.kernel = lambda: None, launch
         return launch
