@@ -13,7 +13,7 @@ from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy, memset
 
 from attnladder.optimized.cpu.call cimport Span, overlap, query_row
-from attnladder.optimized.cpu.isa cimport MAX_WIDTH, Panel, Tile
+from attnladder.optimized.cpu.isa cimport MAX_WIDTH, PREFETCH_WAVE, Panel, Tile
 from attnladder.optimized.cpu.tasks.plan cimport Task, by_kind_of_panel
 from attnladder.optimized.cpu.tasks.pool cimport Seat, keep_going, run_in_parallel, run_on_team
 from attnladder.optimized.cpu.tasks.reading cimport (
@@ -88,6 +88,8 @@ cdef inline void fold_tile(Job job, const Task* task, int p, Span tile, Tile k, 
         return
     trim(&k, seen.start - tile.start, count)
     trim(&v, seen.start - tile.start, count)
+    if job.decodes and (p > 0 or count < PREFETCH_WAVE):  # one panel prefetches, in whole waves
+        k.ahead = v.ahead = NULL
 
     job.products.scores(panel, &k, scratch.scores)
     if job.softcap:

@@ -46,16 +46,21 @@ INLINE void with_shape(const Tile* tile, int rows, Body body) {
 }
 
 // A row's worth of cache lines, each from another of the rows ahead. Called for one key after
-// another, it covers them all. Memory serves several rows at once sooner than it does one whole row.
-template <class S>
-INLINE void prefetch_ahead(const Tile& tile, ptrdiff_t key) {
-  if (tile.count < PREFETCH_WAVE) return;  // the list is too short to look back in
-  const char** ahead = tile.ahead + key;
-  ptrdiff_t bytes = tile.dim * S::SIZE, first = 0;
-  for (; first + PREFETCH_WAVE * CACHE_LINE <= bytes; first += PREFETCH_WAVE * CACHE_LINE) {
-    UNROLL for (int i = 0; i < PREFETCH_WAVE; i++) prefetch(ahead[-i] + first + i * CACHE_LINE);
+// another, it covers them all. Memory serves several rows at once faster than one after another.
+// A short row is worth few instructions, so it gets no loop.
+INLINE void prefetch_wave(const char** ahead, ptrdiff_t bytes) {
+  auto lines = [=](int count, ptrdiff_t first = 0) INLINE_LAMBDA {
+    UNROLL for (int i = 0; i < count; i++) prefetch(ahead[-i] + first + i * CACHE_LINE);
+  };
+  if (bytes <= 2 * CACHE_LINE) {
+    lines(2);
+  } else if (bytes <= 4 * CACHE_LINE) {
+    lines(4);
+  } else if (bytes <= 6 * CACHE_LINE) {
+    lines(6);
+  } else {
+    for (ptrdiff_t at = 0; at < bytes; at += PREFETCH_WAVE * CACHE_LINE) lines(PREFETCH_WAVE, at);
   }
-  for (int i = 0; first < bytes; i++, first += CACHE_LINE) prefetch(ahead[-i] + first);
   prefetch(ahead[1 - PREFETCH_WAVE] + bytes - 1);  // a row seldom starts where a line does
 }
 
@@ -77,7 +82,7 @@ OUT_OF_LINE void multiply_keys(const Panel* panel, Tile k, float* scores) {
     int keys[S::KEYS];
     UNROLL for (int c = 0; c < S::KEYS; c++) {
       keys[c] = first + c < k.count ? first + c : first;  // past the end, repeat a real key
-      prefetch_ahead<S>(k, keys[c]);
+      if (k.ahead) prefetch_wave(k.ahead + keys[c], k.dim * S::SIZE);
     }
     Floats sums[SUMS];  // (key, row), as in `scores`
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = Floats{};
@@ -133,11 +138,13 @@ OUT_OF_LINE void multiply_values(Tile v, float* probs, float* tile_acc) {
   }
   constexpr int KEYS = S::FORMAT == F32 ? PREFETCH_KEYS : 2 * PREFETCH_KEYS;
   ptrdiff_t vectors = v.dim / LANES;
+  ptrdiff_t keys_per_vector = v.ahead && vectors ? (KEYS << 16) / vectors + 1 : 0;  // in 65,536ths
   for (int first = 0; first < v.count; first += KEYS) {
     int stop = first + KEYS < v.count ? first + KEYS : v.count, fetched = first;
     in_chunks<S::VECTORS>(0, vectors, [&](ptrdiff_t strip, auto size) INLINE_LAMBDA {
-      while ((fetched - first) * vectors < (stop - first) * (strip + size.value)) {
-        prefetch_ahead<S>(v, fetched++);
+      int due = first + (keys_per_vector * (strip + size.value) >> 16);
+      for (due = due < stop ? due : stop; fetched < due; fetched++) {
+        prefetch_wave(v.ahead + fetched, v.dim * S::SIZE);
       }
       add_strip<S, size.value>(v, first, stop, strip * LANES, probs, tile_acc);
     });

@@ -50,7 +50,7 @@ struct BackwardPanel {
 // Some rows of a tensor, wherever they lie. A list of addresses serves any layout, paged ones too.
 struct Tile {
   const char** rows;
-  const char** ahead;  // as many rows that will be read soon, to prefetch
+  const char** ahead;  // as many rows that will be read soon, to prefetch; null tells decode not to
   int count;
   ptrdiff_t dim;
   ptrdiff_t step;  // bytes from one element of a row to the next
