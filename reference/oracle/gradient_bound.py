@@ -128,6 +128,7 @@ def expect_gradients(
         for name, shape in problem.gradient_shapes.items():
             total = sums[name]
             error = total.error + _summing_error(problem, precision, name, deltas) * total.sizes
+            error += _flushing_error(problem, precision, name, total)
             error += _storing_error(problem, precision, name, total, dtypes[name])
             format = FORMATS[dtypes[name]]
             bound = error + format.roundoff * (np.abs(total.exact) + error) + format.underflow
@@ -202,6 +203,14 @@ def _summing_error(
         ]
     pairs = max((int(repeats(each).max(initial=0)) for each in factors if len(each)), default=0)
     return min(count, float(sum_roundoffs(count + pairs))) * roundoff
+
+
+def _flushing_error(
+    problem: BackwardProblem, precision: Precision, name: str, total: _Sum
+) -> Array:
+    """Each term may underflow, perhaps before it is scaled. No more is lost than there was."""
+    of_one = FORMATS[precision.accumulator].underflow * max(1.0, abs(problem.scale))
+    return np.asarray(np.minimum(total.sizes, _term_count(problem, name) * of_one))
 
 
 def _storing_error(

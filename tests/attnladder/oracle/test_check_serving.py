@@ -55,6 +55,16 @@ def test_sound_gradients_pass(backward, share_of_probes):
     report.raise_if_failed()
 
 
+def test_a_gradient_may_lose_each_of_its_subnormal_terms():
+    """The second key's weight is 5e-38 in each row, and a fifth of that is flushed to zero."""
+    q, grad_out = np.ones((1, 1, 40, 1), "f"), np.full((1, 1, 40, 1), 0.2, "f")
+    k, v = np.array([[0, -85.9], [1, 2]], "f").reshape(2, 1, 1, 2, 1)
+    out, lse = al.attention(q, k, v, return_lse=True)
+    (dv,) = al.attention_backward(grad_out, q, k, v, out, lse, wrt=["v"])
+    dv[0, 0, 1] = 0
+    al.assert_gradients_close([dv], grad_out, q, k, v, wrt=["v"])
+
+
 def test_rows_after_the_last_sequence_are_a_note(few_probes):
     few_probes("varlen")
     report = al.check(one_by_one, dtype="f32", **PACKED)
