@@ -54,8 +54,8 @@ def outcome(name, causal, calls):
 @pytest.mark.parametrize(("causal", "at_least"), [(True, 140), (False, 140)])
 def test_every_architecture(causal, at_least, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    calls, choose = [], api.choose
-    monkeypatch.setattr(api, "choose", lambda *args: calls.append(1) or choose(*args))
+    calls, host_call = [], api.host_call
+    monkeypatch.setattr(api, "host_call", lambda *args: calls.append(1) or host_call(*args))
     names = collections.defaultdict(list)
     for name in model_names(causal):
         names[outcome(name, causal, calls)].append(name)

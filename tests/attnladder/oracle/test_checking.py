@@ -67,10 +67,11 @@ def test_an_unknown_mistake_is_called_that_and_described():
     assert "it starts at 201 keys (it passes with 200)" in str(finding)
 
 
-def test_a_fault_at_one_remainder_is_not_told_as_a_threshold():
+def test_a_fault_at_one_remainder_is_not_told_as_a_threshold(few_probes):
     def kernel(q, k, v):
         return al.attention(q, k, v) * (0.5 if k.shape[2] % 128 == 96 else 1)
 
+    few_probes("lengths-")
     assert "96 keys (it passes with 95, and again with 97)" in str(check(kernel))
 
 
@@ -81,12 +82,13 @@ def test_each_head_size_meets_a_long_call(limits, keys):
     assert any(x.dim == 160 and x.queries >= 1024 and x.keys >= keys for x in shapes)
 
 
-def test_a_fault_that_needs_a_wider_v_is_not_blamed_on_the_head_size():
+def test_a_fault_that_needs_a_wider_v_is_not_blamed_on_the_head_size(few_probes):
     def kernel(q, k, v):
         out = al.attention(q, k, v)
         out[..., q.shape[3] :] *= 0.5
         return out
 
+    few_probes("head-sizes-")
     report = str(check(kernel, features=["v_dim"]))
     assert "it passes when V's head size is" in report
     assert "with a head size of" not in report
