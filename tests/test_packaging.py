@@ -25,6 +25,12 @@ ANSWERS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def unoptimised(monkeypatch):
+    """It compiles sooner, and every other test runs the optimised build."""
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Debug")
+
+
 def run(*command, cwd):
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -113,8 +119,7 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
     assert_the_course_runs(tmp_path)
 
 
-def test_a_git_url(tmp_path, monkeypatch):
-    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Debug")  # which compiles sooner
+def test_a_git_url(tmp_path):
     if not (ROOT / ".git").exists():
         missing("this is not a git checkout")
     assert_installs(f"git+{ROOT.as_uri()}", tmp_path)
