@@ -7,7 +7,6 @@ same expression writes one `arith.mulf`, so a gather's index is computed with th
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -28,6 +27,7 @@ from attnladder.reference.ir.core.ssa import Value
 from attnladder.reference.ir.core.types import Type
 from attnladder.reference.ir.dialects.upstream.arith import FLOAT_PREDICATES, INTEGER_PREDICATES
 from attnladder.reference.ir.errors import Invalid, Unsupported
+from attnladder.reference.ir.frontends.arrays.size_arithmetic import FOLDS
 from attnladder.reference.ir.frontends.arrays.tracer import Size, Symbolic, Tracer, for_builder
 from attnladder.reference.ir.ops.indices import INDEX
 from attnladder.reference.ir.rewriting.builder import tensor_type
@@ -326,54 +326,15 @@ def where(condition: Traced, yes: Operand, no: Operand, element: Type | None = N
     return apply("select", condition, yes, no, element=element)
 
 
-def _equal(left: Size, right: Size) -> bool | None:
-    """None if only running can tell."""
-    if left == right or (isinstance(left, int) and isinstance(right, int)):
-        return left == right
-    numbers = [x for x in (left, right) if isinstance(x, int)]
-    all_natural = all(x.is_natural for x in (left, right) if isinstance(x, Symbolic))
-    return False if numbers and numbers[0] < 0 and all_natural else None
-
-
-def _quotient(left: Size, right: Size) -> Size | None:
-    """Only where rounding towards 0, as `div` does, is the same as rounding down."""
-    natural = all(x.is_natural if isinstance(x, Symbolic) else x >= 0 for x in (left, right))
-    return left // right if natural and right != 0 else None
-
-
-def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *sizes: function(*sizes) if all(isinstance(x, int) for x in sizes) else None
-
-
-_FOLDS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
-    **{name: _on_numbers(getattr(operator, name)) for name in ("ne", "lt", "le", "gt", "ge")},
-    "max": lambda a, b: (
-        _tracer_of(a, b).most(a, b) if Symbolic in (type(a), type(b)) else max(a, b)
-    ),
-    "min": lambda a, b: (
-        _tracer_of(a, b).least(a, b) if Symbolic in (type(a), type(b)) else min(a, b)
-    ),
-    "abs": _on_numbers(abs),
-    "eq": _equal,
-    "div": _quotient,
-    "select": lambda condition, yes, no: yes if condition else no,
-}
-
-
-def _tracer_of(*sizes: Size) -> Tracer:
-    return next(size.tracer for size in sizes if isinstance(size, Symbolic))
-
-
 def _folded(name: str, operands: Sequence[Operand]) -> Array | None:
     """The result's `known`, if the operands' are enough to tell it."""
     known = [x.known if isinstance(x, Traced) else np.array(x, object) for x in operands]
     arrays = [array for array in known if array is not None]
-    if name not in _FOLDS or len(arrays) < len(known):
+    if name not in FOLDS or len(arrays) < len(known):
         return None
     if not _is_short(common_shape(*(array.shape for array in arrays))):
         return None
-    result = np.asarray(np.frompyfunc(_FOLDS[name], len(arrays), 1)(*arrays), object)
+    result = np.asarray(np.frompyfunc(FOLDS[name], len(arrays), 1)(*arrays), object)
     return None if any(each is None for each in result.flat) else result
 
 
