@@ -1,6 +1,6 @@
 """How a task of the rung `cpu` reads its operands and its band, in either pass."""
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, fabsf
 from libc.stdint cimport int64_t
 
 from attnladder.optimized.cpu.call cimport F32, Band, address, apply_scales, key_at
@@ -40,7 +40,7 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
         stored.block_bits = bits_of_block(job, scales, block, dim)
     if stored.block_bits:
         stored.scales = listing.scales
-    if reads_in_place(job, task, cache, dim, scales.data != NULL, stored.block_bits):
+    if reads_in_place(job, task, cache, dim, scales.data != NULL, &stored):
         return stored
 
     stored.ahead = rows + min(lead, PREFETCH_KEYS)
@@ -67,22 +67,30 @@ cdef inline int bits_of_block(Plan job, const Tensor* scales, Py_ssize_t block,
 
 
 cdef inline bint reads_in_place(Plan job, const Task* task, const Tensor* cache, Py_ssize_t dim,
-                                bint has_scales, int block_bits) noexcept nogil:
+                                bint has_scales, const Tile* tile) noexcept nogil:
     if cache.stride[3] != cache.itemsize:
         return False
     if job.decodes:
-        return dim % job.kernels.lanes == 0 and (not has_scales or decode_scales(cache, block_bits))
+        return dim % job.kernels.lanes == 0 and (not has_scales or decode_scales(cache, tile))
     # Prefill reuses a tile, and rows that lie far apart would evict one another from the cache.
     cdef bint is_scattered = job.page_table.data != NULL or task.chosen != NULL
     cdef bint are_close = dim * 4 <= cache.stride[2] < dim * 8  # as V's are in a latent cache
     return cache.format == F32 and are_close and not is_scattered and not has_scales
 
 
-cdef inline bint decode_scales(const Tensor* cache, int block_bits) noexcept nogil:
-    """Whether the decode kernels can apply a cache's scales themselves."""
-    if block_bits == WHOLE_ROW:  # it comes last, so a wider format might overflow before it
-        return cache.itemsize == 1
-    return block_bits != 0 and decodes_blocks(cache.format)
+cdef inline bint decode_scales(const Tensor* cache, const Tile* tile) noexcept nogil:
+    """Whether the decode kernels can apply a tile's scales themselves."""
+    if tile.block_bits != WHOLE_ROW:
+        return tile.block_bits != 0 and decodes_blocks(cache.format)
+    # A row's scale goes on its scores or probs. With a wider format or an extreme scale, those
+    # could leave f32's range where the scaled elements do not.
+    cdef float size
+    cdef int j
+    for j in range(tile.count):
+        size = fabsf((<const float*>tile.scales[j])[0])
+        if size > 1e20 or 0 < size < 1e-20:
+            return False
+    return cache.itemsize == 1
 
 
 cdef inline bint in_any_order(Plan job, const Task* task, Span tile) noexcept nogil:

@@ -70,6 +70,13 @@ def test_block_scales_in_every_format(isa, dtype, block):
         assert_right(problem, isa, note=f"{rows} rows: ")
 
 
+@pytest.mark.parametrize(("dtype", "size", "scale"), [(INT8, 100, 1e-36), (E4M3FN, 0.02, 1e37)])
+def test_a_row_s_scale_near_either_end_of_f32(isa, dtype, size, scale):
+    q, k, v = qkv(4, 1, 64, 32, kv_heads=1)
+    v, v_descale = np.full_like(v, size).astype(dtype), np.full((1, 1, 64, 1), scale, F32)
+    assert_right(Problem(3 * q, k, v, v_descale=v_descale), isa)
+
+
 @decode_and_prefill
 def test_v_as_the_first_channels_of_k(isa, queries):
     q, k, _ = qkv(2, queries, 300, 80, kv_heads=1)
