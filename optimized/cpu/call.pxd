@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 
 cdef extern from "../format_codes.h":
     cdef enum Format:  # only those that Cython treats apart from the rest
-        F32, F64
+        F32, F64, BF16
 
 
 cdef struct Tensor:

@@ -46,6 +46,11 @@ cdef extern from "kernels/kernels.h" nogil:
         void (*accumulate)(Panel*, const Tile* v, float* probs, float* spare) nogil
         const float* (*unpack)(const Panel*, Py_ssize_t v_dim, float* spare) nogil
 
+    struct Bf16Kernels:
+        Products products
+        void (*arrange_k)(Tile*, float* copy) nogil
+        bint (*arrange_v)(Tile*, float* copy) nogil
+
     struct Share:
         float* sums
         char* total
@@ -75,8 +80,11 @@ cdef extern from "kernels/kernels.h" nogil:
         void (*softmax)(Panel*, int keys, float* scores) nogil
         double (*multiply_add)(int64_t rounds) nogil
         float (*read)(const float* values, Py_ssize_t count) nogil
+        const Bf16Kernels* bf16
 
     const Kernels* supported_kernels(int index)
+    bint may_use(const Bf16Kernels*)
 
 
 cdef const Kernels* kernels_for(isa) except NULL
+cdef const Bf16Kernels* bf16_kernels(const Kernels* kernels) noexcept

@@ -9,6 +9,8 @@ while supported_kernels(len(names)):
     names.append(supported_kernels(len(names)).name.decode())
 
 INSTRUCTION_SETS = tuple(names)  # the fastest first
+# Those that are another one with kernels for bf16 added.
+BF16_SETS = tuple([name for index, name in enumerate(names) if supported_kernels(index).bf16])
 cdef const Kernels* FASTEST = supported_kernels(0)
 
 
@@ -18,6 +20,11 @@ cdef const Kernels* kernels_for(isa) except NULL:
     if isa not in names:
         raise ArgumentError(f"isa is {isa!r}; this processor and build run {', '.join(names)}")
     return supported_kernels(names.index(isa))
+
+
+cdef const Bf16Kernels* bf16_kernels(const Kernels* kernels) noexcept:
+    """Those that multiply bf16 without widening it, or NULL."""
+    return kernels.bf16 if may_use(kernels.bf16) else NULL
 
 
 def multiply_add(int64_t rounds, isa=None):

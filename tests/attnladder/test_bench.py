@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 from attnladder.bench import cases, machine, measure, peers, report, timing
 from attnladder.bench.command import bench
 from attnladder.optimized.cpu.isa import INSTRUCTION_SETS
+from attnladder.reference.core.formats import BF16
+from attnladder.reference.online import online
 from attnladder.reference.problem import Problem
 from support import peer
 from support.cases import qkv
@@ -149,6 +151,19 @@ def test_every_peer_computes_the_same_attention(change):
     measured = measure.against_peers(case, peers.EVERY_PEER, ONE_THREAD, 1, ceilings=False)
     assert not measured.wrong
     assert {"PyTorch", "ONNX Runtime", "NumPy"} <= set(measured.speedup)
+
+
+@pytest.mark.slow
+def test_in_bf16_only_pytorch_may_round_its_probabilities(monkeypatch):
+    peer("torch")
+    case = replace(SMALL, causal=True, dtype=BF16, kv_dtype=BF16)
+    measured = measure.against_peers(case, peers.PYTORCH, ONE_THREAD, 1, ceilings=False)
+    assert list(measured.speedup) == list(peers.PYTORCH)
+
+    rounded = online(cases.build(case).problem(), precision=peers.SDPA_PRECISION).out
+    monkeypatch.setattr(measure, "attention", lambda *_, **__: rounded)
+    measured = measure.against_peers(case, peers.PYTORCH, ONE_THREAD, 1, ceilings=False)
+    assert list(measured.wrong) == ["cpu"]
 
 
 @pytest.mark.slow

@@ -7,9 +7,13 @@ import numpy as np
 
 import attnladder as al
 from attnladder.emulator import RawKernel
+from attnladder.optimized.cpu.simd import cpu
 from attnladder.optimized.gpu import emulated
 from attnladder.optimized.gpu.launch import EMULATED_GPU
 from attnladder.reference.core.formats import BF16, F16, F32, FP8
+from attnladder.reference.core.precision import working_precision
+from attnladder.reference.oracle.bound import expect
+from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
 from attnladder.rungs import RUNGS, choose
 
@@ -175,6 +179,16 @@ def emulate_and_check(rung, plan, edit, arrays, options):
     precision = RUNGS[rung].precision(problem)
     al.assert_attention_close(result.out, *arrays, lse=result.lse, precision=precision, **options)
     return result, counts
+
+
+def assert_cpu_is_right(problem, isa, block_kv=None, note=""):
+    """Hold one instruction set and tile size of the rung `cpu` to the bound of f32."""
+    result = cpu(problem, isa=isa, block_kv=block_kv)
+    expected = expect(problem, working_precision(problem))
+    out = compare(result.out, expected.out, expected.out_bound)
+    lse = compare(result.lse, expected.lse, expected.lse_bound)
+    assert out.ok, note + out.explain("out")
+    assert lse.ok, note + lse.explain("lse")
 
 
 def assert_rung_is_right(rung, arrays, **options):

@@ -68,6 +68,15 @@ struct Products {
   const float* (*unpack)(const Panel*, ptrdiff_t v_dim, float* spare);
 };
 
+// Prefill's products on bf16 as it is stored, for a processor that multiplies that.
+struct Bf16Kernels {
+  Products products;
+  // Each copies a tile into the order that its product reads, and points the tile at the copy.
+  // Where `arrange_v` is null or returns false, V is widened as usual.
+  void (*arrange_k)(Tile*, float* copy);
+  bool (*arrange_v)(Tile*, float* copy);
+};
+
 // What one task adds to a tile of the gradient of K or of V.
 struct Share {
   float* sums;  // (count, dim padded to whole vectors)
@@ -105,7 +114,12 @@ struct Kernels {
 
   double (*multiply_add)(int64_t rounds);
   float (*read)(const float* values, ptrdiff_t count);
+
+  const Bf16Kernels* bf16;  // or null
 };
 
 // The tables that this processor can run, fastest first. Null past the last.
 const Kernels* supported_kernels(int index);
+
+// Whether there are such kernels, and the system allows them. Ask before the first use.
+bool may_use(const Bf16Kernels*);

@@ -24,10 +24,15 @@ struct Matrix {
   ptrdiff_t rows, columns, row_step, column_step;
 };
 
+// One step of a dot product. bf16/pairs.hpp has another.
+struct PlainProducts {
+  static INLINE Floats add(Floats sums, const float* a, Floats b) { return sums + splat(*a) * b; }
+};
+
 // The microkernel: ROWS rows of a @ b, summed in registers, one outer product at a time. The rows
 // of `b` and of the product are `b_step` apart. For each byte of `a` that it reads, it brings one
 // from `ahead` into the L2 cache, unless that is nullptr.
-template <int ROWS, int VECTORS, class Ahead, class Finish>
+template <int ROWS, int VECTORS, class Step = PlainProducts, class Ahead, class Finish>
 INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, ptrdiff_t b_step, Ahead ahead,
                           Finish finish) {
   Floats sums[ROWS][VECTORS];
@@ -41,8 +46,9 @@ INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, ptrdiff_t b
     Floats b_row[VECTORS];
     UNROLL for (int c = 0; c < VECTORS; c++) b_row[c] = load(b + c * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
-      Floats element = splat(column[r * a.row_step]);
-      UNROLL for (int c = 0; c < VECTORS; c++) sums[r][c] += element * b_row[c];
+      UNROLL for (int c = 0; c < VECTORS; c++) {
+        sums[r][c] = Step::add(sums[r][c], column + r * a.row_step, b_row[c]);
+      }
     }
     column += a.column_step;
     b += b_step;
@@ -56,7 +62,7 @@ INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, ptrdiff_t b
 
 // Calls finish(offset in the product, first lane, vector) for every vector of a @ b, where `a` is
 // the tile or its transpose.
-template <class Finish>
+template <class Step = PlainProducts, class Finish>
 INLINE void multiply(const Tile* tile, Matrix a, const float* b, int width, Finish finish) {
   // Each row of `a` prefetches its share of the next tile. The count is in 65,536ths of a key.
   ptrdiff_t keys_per_row = a.rows ? (ptrdiff_t(tile->count) << 16) / a.rows : 0;
@@ -65,7 +71,7 @@ INLINE void multiply(const Tile* tile, Matrix a, const float* b, int width, Fini
     constexpr int VECTORS = vectors.value;
     in_chunks<VECTORS == 1 ? 8 : TILE_ROWS>(0, a.rows, [=](ptrdiff_t first, auto rows) {
       const char* ahead = next_tile[first * keys_per_row >> 16];
-      multiply_rows<rows.value, VECTORS>(a, first, b, VECTORS * LANES, ahead, finish);
+      multiply_rows<rows.value, VECTORS, Step>(a, first, b, VECTORS * LANES, ahead, finish);
     });
   });
 }
@@ -74,20 +80,28 @@ INLINE ptrdiff_t row_spacing(const Tile* tile) {
   return tile->count > 1 ? (const float*)tile->rows[1] - (const float*)tile->rows[0] : 0;
 }
 
-void scores(const Panel* panel, const Tile* k, float* scores) {
-  Matrix keys = {(const float*)k->rows[0], k->count, k->dim, row_spacing(k), 1};
-  multiply(k, keys, panel->q, panel->width, [=](ptrdiff_t offset, int lane, Floats product) {
+// The `finish` of each product. A tile is summed from zero and folded in afterwards, so the long sum
+// rounds once a tile.
+INLINE auto scaled(const Panel* panel, float* scores) {
+  return [=](ptrdiff_t offset, int lane, Floats product) {
     store(scores + offset, product * load(panel->scale + lane));
-  });
+  };
 }
 
-// A tile is summed from zero and folded in afterwards, so the long sum rounds once a tile.
+INLINE auto folded_in(const Panel* panel) {
+  return [=, acc = panel->acc](ptrdiff_t offset, int lane, Floats product) {
+    store(acc + offset, load(acc + offset) * load(panel->correction + lane) + product);
+  };
+}
+
+void scores(const Panel* panel, const Tile* k, float* scores) {
+  Matrix keys = {(const float*)k->rows[0], k->count, k->dim, row_spacing(k), 1};
+  multiply(k, keys, panel->q, panel->width, scaled(panel, scores));
+}
+
 void accumulate(Panel* panel, const Tile* v, float* probs, float*) {
   Matrix values = {(const float*)v->rows[0], v->dim, v->count, 1, row_spacing(v)};
-  float* acc = panel->acc;
-  multiply(v, values, probs, panel->width, [=](ptrdiff_t offset, int lane, Floats product) {
-    store(acc + offset, load(acc + offset) * load(panel->correction + lane) + product);
-  });
+  multiply(v, values, probs, panel->width, folded_in(panel));
 }
 
 // Calls consume(offset, vector) for every vector of the transpose. Both sizes are whole vectors.

@@ -21,4 +21,5 @@ extern const Kernels ISA_TABLE = {
     softmax,
     multiply_add,
     read,
+    nullptr,
 };

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 from libcpp.atomic cimport atomic
 
 from attnladder.optimized.cpu.call cimport Call, Span
-from attnladder.optimized.cpu.isa cimport Kernels, Products
+from attnladder.optimized.cpu.isa cimport Bf16Kernels, Kernels, Products
 
 
 cdef struct Task:  # some panels of one group, against one part of the keys
@@ -16,6 +16,7 @@ cdef struct Task:  # some panels of one group, against one part of the keys
 cdef class Plan(Call):
     cdef const Kernels* kernels
     cdef const Products* products
+    cdef const Bf16Kernels* bf16  # NULL unless the products take bf16 as it is stored
     cdef bint decodes
     cdef int threads, block_kv
     cdef int width, block_panels  # the most rows in a panel, and the most panels in a task

@@ -13,8 +13,8 @@ tasks, the keys are cut into parts too, which are called splits. Where each quer
 its own keys, a panel holds the heads of one query.
 """
 
-from attnladder.optimized.cpu.call cimport Band, Keys, keys_for, overlap
-from attnladder.optimized.cpu.isa cimport DECODE_WIDTH, MAX_BLOCK_KV, kernels_for
+from attnladder.optimized.cpu.call cimport BF16, Band, Keys, keys_for, overlap
+from attnladder.optimized.cpu.isa cimport DECODE_WIDTH, MAX_BLOCK_KV, bf16_kernels, kernels_for
 from attnladder.optimized.cpu.tasks.pool cimport thread_limit
 
 import copy
@@ -31,6 +31,7 @@ cdef enum:
     TASKS_PER_THREAD = 8  # enough that no thread idles for long at the end
     SHORT_SPLIT = 256  # keys: the fewest that are worth a task of their own
     LONG_SPLIT = 4096  # so many that the extra task costs nothing
+    FEWEST_BF16_KEYS = 64  # with fewer, arranging the tiles costs more than the products save
 
 cdef set STORED_DIRECTLY = {formats.F32, formats.F16, formats.BF16}
 
@@ -63,6 +64,10 @@ cdef class Plan(Call):
         self.form_panels(isa, block_kv, may_decode=True)
         self.block_panels = min(self.panels, max(1, BLOCK_FLOATS // row_floats(self) // self.width))
         self.count_threads(problem.threads, 1)
+        if gains_by_bf16(self):
+            self.bf16 = bf16_kernels(self.kernels)
+        if self.bf16:
+            self.products = &self.bf16.products
         cdef Py_ssize_t all_groups = self.batch * self.lists * self.groups
         cdef Py_ssize_t tasks = all_groups * (1 if self.decodes else self.panels)
         self.splits = count_splits(tasks, self.threads, self.longest)
@@ -150,6 +155,12 @@ cdef class Plan(Call):
         cdef Py_ssize_t start = used.start + task.split * share
         task.keys = overlap(used, Span(start, start + share))
         return True
+
+
+cdef bint gains_by_bf16(Plan plan) noexcept:
+    """Decode does not, since it waits for memory and not for its products."""
+    cdef bint is_bf16 = plan.q.format == BF16 and plan.k.format == BF16 and not plan.k_scales.data
+    return is_bf16 and not plan.decodes and plan.longest >= FEWEST_BF16_KEYS
 
 
 cdef Py_ssize_t count_splits(Py_ssize_t tasks, int threads, Py_ssize_t keys) noexcept:

@@ -3,7 +3,7 @@
 from libc.math cimport INFINITY, fabsf
 from libc.stdint cimport int64_t
 
-from attnladder.optimized.cpu.call cimport F32, Band, address, apply_scales, key_at
+from attnladder.optimized.cpu.call cimport BF16, F32, Band, address, apply_scales, key_at
 from attnladder.optimized.cpu.isa cimport (
     MAX_WIDTH, PREFETCH_KEYS, PREFETCH_WAVE, WHOLE_ROW, decodes_blocks
 )
@@ -42,6 +42,12 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
         stored.scales = listing.scales
     if reads_in_place(job, task, cache, dim, scales.data != NULL, &stored):
         return stored
+    if job.bf16 and is_k:
+        job.bf16.arrange_k(&stored, copy)
+        return stored
+    if job.bf16 and job.bf16.arrange_v and cache.format == BF16 and not scales.data:
+        if job.bf16.arrange_v(&stored, copy):
+            return stored
 
     stored.ahead = rows + min(lead, PREFETCH_KEYS)
     job.kernels.widen(&stored, copy)

@@ -54,6 +54,10 @@ cdef size_t lay_out(Job job, Scratch* scratch, size_t cursor) noexcept nogil:
     """Place one thread's arrays from the address `cursor` on, and return where they end."""
     cdef Py_ssize_t rows = job.block_panels * job.width
     cdef Py_ssize_t keys = round_up(min(job.block_kv, job.longest), LINE // sizeof(float))
+    cdef Py_ssize_t spare_columns = max(job.padded_dim, job.padded_v_dim)
+    if job.bf16:  # AMX reads whole tiles, which may pass the last key, and holds P as three bf16
+        keys += LINE // sizeof(float)
+        spare_columns += 3 * keys // 2
     scratch.panels = <Panel*>carve(&cursor, job.block_panels * sizeof(Panel) // sizeof(float))
     scratch.q = carve(&cursor, rows * job.padded_dim)
     scratch.acc = carve(&cursor, rows * job.padded_v_dim)
@@ -61,5 +65,5 @@ cdef size_t lay_out(Job job, Scratch* scratch, size_t cursor) noexcept nogil:
     scratch.bias = carve(&cursor, job.width * keys)
     scratch.k = carve(&cursor, keys * job.padded_dim)
     scratch.v = carve(&cursor, keys * job.padded_v_dim)
-    scratch.spare = carve(&cursor, job.width * max(job.padded_dim, job.padded_v_dim))
+    scratch.spare = carve(&cursor, job.width * spare_columns)
     return cursor

@@ -141,6 +141,10 @@ SUITES = {
     "sweep": _sweep(),
     "backward": _backward(),
     "serving": _serving(),
+    "bf16": [
+        replace(case, name=f"bf16/{case.name}", dtype=BF16, kv_dtype=BF16)
+        for case in (SQUARE, PREFILL, PREFIX, DECODE, LONG_DECODE)
+    ],
 }
 
 

@@ -28,7 +28,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="A case such as prefill, a family such as medium/, or a suite: main (the default),"
-            " variants, sweep, backward or serving. May be repeated."
+            " variants, sweep, backward, serving or bf16. May be repeated."
         ),
     ] = None,
     threads: Annotated[

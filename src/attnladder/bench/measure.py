@@ -19,7 +19,7 @@ from attnladder.optimized.cpu.simd import cpu
 from attnladder.reference.core import arguments
 from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import Array
-from attnladder.reference.core.precision import working_precision
+from attnladder.reference.core.precision import Precision, working_precision
 from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.oracle.gradient_bound import backward_problem, expect_gradients
@@ -158,23 +158,25 @@ def _measure(
 
 
 def _faults(entries: Mapping[str, Entry]) -> Iterator[tuple[str, str]]:
-    """Every contender here works in f32, so one bound serves all that share their inputs."""
-    references: dict[int, tuple[tuple[slice, ...], Array, Array]] = {}
+    """Contenders that share their inputs and their precision share one reference."""
+    references: dict[tuple[int, Precision], tuple[tuple[slice, ...], Array, Array]] = {}
     for name, (contender, inputs) in entries.items():
-        if id(inputs) not in references:
-            references[id(inputs)] = _reference(inputs)
-        rows, expected, bound = references[id(inputs)]
+        problem = inputs.problem()
+        precision = (contender.precision or working_precision(problem)).resolve(problem)
+        if (id(inputs), precision) not in references:
+            references[id(inputs), precision] = _reference(inputs, precision)
+        rows, expected, bound = references[id(inputs), precision]
         out = np.asarray(contender.to_array(contender.run()))
         comparison = compare(out[rows], expected, bound)
         if not comparison.ok:
             yield name, comparison.explain("out" if inputs.grad_out is None else "gradients")
 
 
-def _reference(inputs: Inputs) -> tuple[tuple[slice, ...], Array, Array]:
+def _reference(inputs: Inputs, precision: Precision) -> tuple[tuple[slice, ...], Array, Array]:
     """The part of the result to check, its exact value, and its bound."""
     if inputs.grad_out is not None:
         backward = backward_problem(inputs.grad_out, *inputs.arrays, **inputs.options)
-        answers = expect_gradients(backward, working_precision(backward), backward.gradient_dtypes)
+        answers = expect_gradients(backward, precision, backward.gradient_dtypes)
         exact, bound = zip(*((each.exact, each.bound) for each in answers.values()), strict=True)
         return (), joined(exact), joined(bound)
     problem, rows = inputs.problem(), slice(None)
@@ -182,5 +184,5 @@ def _reference(inputs: Inputs) -> tuple[tuple[slice, ...], Array, Array]:
     if cases.flops(problem) > MOST_FLOPS_CHECKED_IN_FULL and not inputs.options:
         rows = slice(None, None, problem.queries // SAMPLED_QUERIES | 1)
         problem = Inputs((problem.q[:, :, rows], problem.k, problem.v), {}).problem()
-    expected = expect(problem, working_precision(problem))
+    expected = expect(problem, precision)
     return (slice(None), slice(None), rows), expected.out, expected.out_bound

@@ -10,16 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.reference.core.formats import F32, Array
+from attnladder.foreign import converter, to_numpy
+from attnladder.reference.core.formats import Array
+from attnladder.reference.core.precision import Precision
 from attnladder.reference.problem import Problem
 
 MOST_FOLDED_QUERIES = 64
+SDPA_PRECISION = Precision()  # it rounds P to Q's format, as most flash kernels do
 
 
 @dataclass(frozen=True)
 class Contender:
     run: Callable[[], Any]
-    to_array: Callable[[Any], Array] = np.asarray  # from run's result to (B, H, M, Dv)
+    to_array: Callable[[Any], Array] = to_numpy  # from run's result to (B, H, M, Dv)
+    precision: Precision | None = None  # where it rounds, if it does not work in f32 throughout
 
 
 def joined(gradients: Iterable[Any]) -> Array:
@@ -35,7 +39,7 @@ def _additive_mask(problem: Problem) -> Array | None:
     if problem.bias is None and visible.all():
         return None
     bias = 0 if problem.bias is None else _unbroadcast(problem.bias)
-    return np.array(np.where(visible, bias, -np.inf), F32, ndmin=4)
+    return np.array(np.where(visible, bias, -np.inf), problem.q.dtype, ndmin=4)
 
 
 def _unbroadcast(array: Array) -> Array:
@@ -46,11 +50,15 @@ def _group(problem: Problem) -> int:
     return int(problem.heads // problem.k.shape[1])
 
 
+def _tensor(array: Array) -> Any:
+    return converter("torch")(array)
+
+
 def pytorch(problem: Problem, threads: int) -> Contender:
     import torch
 
     torch.set_num_threads(threads)
-    q, k, v = map(torch.from_numpy, (problem.q, problem.k, problem.v))
+    q, k, v = map(_tensor, (problem.q, problem.k, problem.v))
     if problem.softcap:  # SDPA has no cap, so models that need one spell attention out
         grouped = q.reshape(*k.shape[:2], -1, problem.dim)
 
@@ -62,7 +70,7 @@ def pytorch(problem: Problem, threads: int) -> Contender:
         return Contender(capped)
 
     sdpa = _sdpa(problem)
-    return Contender(lambda: sdpa(q, k, v))
+    return Contender(lambda: sdpa(q, k, v), precision=SDPA_PRECISION)
 
 
 def pytorch_backward(problem: Problem, grad_out: Array, threads: int) -> Contender:
@@ -83,7 +91,7 @@ def _sdpa(problem: Problem) -> Callable[..., Any]:
     if problem.causal and problem.queries == problem.keys:
         options["is_causal"] = True
     elif (mask := _additive_mask(problem)) is not None:
-        options["attn_mask"] = torch.from_numpy(mask)
+        options["attn_mask"] = _tensor(mask)
     return partial(torch.nn.functional.scaled_dot_product_attention, **options)
 
 
@@ -95,14 +103,16 @@ def pytorch_folded(problem: Problem, threads: int) -> Contender | None:
 
     torch.set_num_threads(threads)
     folded_rows = (*problem.k.shape[:2], _group(problem) * problem.queries)
-    q, k, v = map(torch.from_numpy, (problem.q.reshape(*folded_rows, -1), problem.k, problem.v))
+    q, k, v = map(_tensor, (problem.q.reshape(*folded_rows, -1), problem.k, problem.v))
     options = {}
     if (mask := _additive_mask(problem)) is not None:
         every_row = np.broadcast_to(mask, (*problem.q.shape[:3], problem.keys))
-        options["attn_mask"] = torch.from_numpy(every_row.reshape(*folded_rows, -1).copy())
+        options["attn_mask"] = _tensor(every_row.reshape(*folded_rows, -1).copy())
     sdpa = torch.nn.functional.scaled_dot_product_attention
     return Contender(
-        lambda: sdpa(q, k, v, **options), lambda out: out.numpy().reshape(*problem.q.shape[:3], -1)
+        lambda: sdpa(q, k, v, **options),
+        lambda out: to_numpy(out).reshape(*problem.q.shape[:3], -1),
+        SDPA_PRECISION,
     )
 
 

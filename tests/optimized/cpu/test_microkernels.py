@@ -8,26 +8,19 @@ from attnladder.optimized.cpu.backward.simd import cpu_backward
 from attnladder.optimized.cpu.simd import cpu
 from attnladder.reference.core.backward_problem import BackwardProblem
 from attnladder.reference.core.formats import BF16, E2M1, E4M3FN, E5M2, F16, F32, FORMATS, FP8, INT8
-from attnladder.reference.core.precision import working_precision
-from attnladder.reference.oracle.bound import expect
-from attnladder.reference.oracle.compare import compare
 from attnladder.reference.problem import Problem
+from support.cases import assert_cpu_is_right as assert_right
 from support.cases import qkv, random_case
 from support.training import assert_right as assert_gradients_are_right
 from support.training import training_case
 
-pytestmark = pytest.mark.parametrize("isa", instruction_sets.INSTRUCTION_SETS)
+# test_bf16.py has the others, which differ from one of these only in bf16.
+WIDENING = [
+    isa for isa in instruction_sets.INSTRUCTION_SETS if isa not in instruction_sets.BF16_SETS
+]
+pytestmark = pytest.mark.parametrize("isa", WIDENING)
 decode_and_prefill = pytest.mark.parametrize("queries", [1, 20])
 ROUNDOFF = FORMATS[F32].roundoff
-
-
-def assert_right(problem, isa, block_kv=None, note=""):
-    result = cpu(problem, isa=isa, block_kv=block_kv)
-    expected = expect(problem, working_precision(problem))
-    out = compare(result.out, expected.out, expected.out_bound)
-    lse = compare(result.lse, expected.lse, expected.lse_bound)
-    assert out.ok, note + out.explain("out")
-    assert lse.ok, note + lse.explain("lse")
 
 
 @pytest.mark.parametrize("block_kv", [None, 1, 7, 64])
