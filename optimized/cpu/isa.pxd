@@ -38,6 +38,7 @@ cdef extern from "kernels/kernels.h" nogil:
         Format format
         const char** scales
         int block_bits
+        Py_ssize_t strip_step
 
     struct Products:
         void (*pack)(Panel*, const Tile* q, float* spare) nogil
@@ -72,6 +73,7 @@ cdef extern from "kernels/kernels.h" nogil:
         Products prefill, decode
         BackwardSteps backward
         void (*widen)(const Tile*, float* rows) nogil
+        void (*widen_strips)(Tile* v, float* copy) nogil
         void (*store_row)(const float* row, Py_ssize_t dim, float factor, Format, char* out) nogil
         bint (*load_bias)(const Tile* bias, const Tile* mask, int rows, int keys, float*) nogil
         void (*cap)(const Panel*, float softcap, int keys, float* scores) nogil

@@ -35,7 +35,7 @@ void add_to_keys(const Panel* panel, const float* weights, const float* rows, co
     in_chunks<VECTORS == TILE_VECTORS ? 6 : 8>(0, keys, [=](ptrdiff_t first, auto count) {
       UNROLL for (int r = 0; r < count.value; r++) {
         UNROLL for (size_t at = 0; at < VECTORS * sizeof(Floats); at += CACHE_LINE) {
-          __builtin_prefetch(total + (first + r) * step + at, 0, 2);
+          prefetch_far(total + (first + r) * step + at);
         }
       }
       auto add = [=](ptrdiff_t at, int, Floats product) {

@@ -249,15 +249,21 @@ INLINE void for_each_vector(Tile tile, Consume consume) {
   }
 }
 
+// The same for a tile in any format, with its scales applied.
+template <class Consume>
+INLINE void widen_each(const Tile* tile, Consume consume) {
+  auto scale = [=, scaled = *tile](int row, ptrdiff_t d, Floats vector) {
+    if (scaled.scales) vector *= scale_of(scaled, scaled.scales[row], d);
+    consume(row, d, vector);
+  };
+  if (tile->format == F64) return for_each_vector<F64>(*tile, scale);
+  with_format(tile->format, [&](auto format) { for_each_vector<format.value>(*tile, scale); });
+}
+
 // A tile as f32 rows, each padded with zeros to whole vectors.
 void widen(const Tile* tile, float* rows) {
   ptrdiff_t stride = padded(tile->dim);
-  auto keep = [=, scaled = *tile](int row, ptrdiff_t d, Floats vector) {
-    if (scaled.scales) vector *= scale_of(scaled, scaled.scales[row], d);
-    store(rows + row * stride + d, vector);
-  };
-  if (tile->format == F64) return for_each_vector<F64>(*tile, keep);
-  with_format(tile->format, [&](auto format) { for_each_vector<format.value>(*tile, keep); });
+  widen_each(tile, [=](int row, ptrdiff_t d, Floats x) { store(rows + row * stride + d, x); });
 }
 
 // The same, with rows of zeros up to `width`.

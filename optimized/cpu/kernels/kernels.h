@@ -12,6 +12,7 @@ enum {
   MAX_BLOCK_KV = 256,  // keys in the largest tile
   PREFETCH_KEYS = 16,  // how far ahead of the reads decode prefetches an f32 cache
   PREFETCH_WAVE = 8,   // how many rows beyond those it has begun on
+  STRIP_GAP = 4,       // unused keys after a strip of V, so that strips fall on different cache sets
   WHOLE_ROW = 62,      // the block_bits of a scale that covers every channel
 };
 
@@ -57,6 +58,7 @@ struct Tile {
   Format format;
   const char** scales;  // each row's adjacent f32 block scales, or null
   int block_bits;       // element d has the scale d >> block_bits; a block is whole vectors
+  ptrdiff_t strip_step;  // after prefill's widen_strips, the floats from one strip to the next
 };
 
 // What depends on how a panel lies along the lanes. Plain rows are padded to whole vectors.
@@ -104,6 +106,7 @@ struct Kernels {
   BackwardSteps backward;
 
   void (*widen)(const Tile*, float* rows);
+  void (*widen_strips)(Tile* v, float* copy);
   void (*store_row)(const float* row, ptrdiff_t dim, float factor, Format, char* out);
   bool (*load_bias)(const Tile* bias, const Tile* mask, int rows, int keys, float* merged);
 

@@ -19,9 +19,16 @@ constexpr int TILE_ROWS = REGISTERS / 4;
 constexpr int WIDTH = TILE_VECTORS * LANES;
 static_assert(WIDTH <= MAX_WIDTH);
 
+constexpr int STRIP = TILE_ROWS < LANES ? TILE_ROWS : LANES;  // see widen_strips
+
 struct Matrix {
   const float* data;
   ptrdiff_t rows, columns, row_step, column_step;
+  ptrdiff_t strip_step = STRIP * row_step;  // from a row to the one STRIP rows on
+
+  INLINE ptrdiff_t offset_of(size_t row) const {
+    return row / STRIP * strip_step + row % STRIP * row_step;
+  }
 };
 
 // One step of a dot product. bf16/pairs.hpp has another.
@@ -37,22 +44,27 @@ INLINE void multiply_rows(Matrix a, ptrdiff_t first, const float* b, ptrdiff_t b
                           Finish finish) {
   Floats sums[ROWS][VECTORS];
   UNROLL for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Floats{};
-  const float* column = a.data + first * a.row_step;
-  for (ptrdiff_t left = a.columns; left > 0; left--) {
-    if constexpr (!std::is_null_pointer_v<Ahead>) {
-      __builtin_prefetch(ahead, 0, 2);
-      ahead += ROWS * sizeof(float);
-    }
+  const float* column = a.data + a.offset_of(first);
+  auto add_outer_product = [&]() INLINE_LAMBDA {
     Floats b_row[VECTORS];
     UNROLL for (int c = 0; c < VECTORS; c++) b_row[c] = load(b + c * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
       UNROLL for (int c = 0; c < VECTORS; c++) {
-        sums[r][c] = Step::add(sums[r][c], column + r * a.row_step, b_row[c]);
+        sums[r][c] = Step::add(sums[r][c], column + a.offset_of(r), b_row[c]);
       }
     }
     column += a.column_step;
     b += b_step;
+  };
+  ptrdiff_t left = a.columns;
+  if constexpr (!std::is_null_pointer_v<Ahead>) {
+    // Four at a time: a core that two threads share has few slots to spare for the loop itself.
+    for (; left >= 4; left -= 4, ahead += 4 * ROWS * sizeof(float)) {
+      for (size_t at = 0; at < 4 * ROWS * sizeof(float); at += CACHE_LINE) prefetch_far(ahead + at);
+      UNROLL for (int i = 0; i < 4; i++) add_outer_product();
+    }
   }
+  _Pragma("GCC unroll 1") for (; left > 0; left--) add_outer_product();
   UNROLL for (int c = 0; c < VECTORS; c++) {
     UNROLL for (int r = 0; r < ROWS; r++) {
       finish((first + r) * b_step + c * LANES, c * LANES, sums[r][c]);
@@ -99,8 +111,25 @@ void scores(const Panel* panel, const Tile* k, float* scores) {
   multiply(k, keys, panel->q, panel->width, scaled(panel, scores));
 }
 
+// The second product takes a few channels from every key in turn. In plain rows, that is one cache
+// line for each key, and most of those lines compete for the same places in the cache. So this
+// copies V as (Dv / STRIP, keys, STRIP), which the product reads in order.
+void widen_strips(Tile* v, float* copy) {
+  using Strip = VectorOf<float, STRIP>::Type;
+  ptrdiff_t strip_step = (v->count + STRIP_GAP) * STRIP;
+  widen_each(v, [=](int key, ptrdiff_t d, Floats vector) {
+    float* target = copy + size_t(d) / STRIP * strip_step + key * STRIP;
+    UNROLL for (int i = 0; i < LANES / STRIP; i++) {
+      store(target + i * strip_step, load<Strip>((const float*)&vector + i * STRIP));
+    }
+  });
+  for (int key = 0; key < v->count; key++) v->rows[key] = (const char*)(copy + key * STRIP);
+  v->strip_step = strip_step;
+}
+
 void accumulate(Panel* panel, const Tile* v, float* probs, float*) {
   Matrix values = {(const float*)v->rows[0], v->dim, v->count, 1, row_spacing(v)};
+  if (v->strip_step) values.strip_step = v->strip_step;
   multiply(v, values, probs, panel->width, folded_in(panel));
 }
 

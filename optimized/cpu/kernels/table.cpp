@@ -13,6 +13,7 @@ extern const Kernels ISA_TABLE = {
     {backward::delta, backward::softmax, backward::cap, backward::by_rows, backward::add_to_keys,
      backward::flush},
     widen,
+    prefill::widen_strips,
     store_row,
     load_bias,
     cap,

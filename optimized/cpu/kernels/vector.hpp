@@ -51,6 +51,7 @@ INLINE void store(void* target, Vector vector) {
 }
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 

@@ -18,6 +18,7 @@ cdef class Plan(Call):
     cdef const Products* products
     cdef const Bf16Kernels* bf16  # NULL unless the products take bf16 as it is stored
     cdef bint decodes
+    cdef bint is_forward_prefill
     cdef int threads, block_kv
     cdef int width, block_panels  # the most rows in a panel, and the most panels in a task
     cdef Py_ssize_t group, groups  # query heads in a group, and groups in a batch

@@ -64,6 +64,7 @@ cdef class Plan(Call):
         self.form_panels(isa, block_kv, may_decode=True)
         self.block_panels = min(self.panels, max(1, BLOCK_FLOATS // row_floats(self) // self.width))
         self.count_threads(problem.threads, 1)
+        self.is_forward_prefill = not self.decodes
         if gains_by_bf16(self):
             self.bf16 = bf16_kernels(self.kernels)
         if self.bf16:

@@ -11,6 +11,7 @@ from attnladder.optimized.cpu.tasks.workspace cimport round_up
 
 cdef enum:
     STREAMS = 4  # see list_rows
+    STRIP_PANELS = 3  # from so many panels on, V is worth copying into strips
 
 
 cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span keys,
@@ -33,14 +34,15 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
     cdef Span following = Span(tile.stop, tile.stop + count)
     list_rows(job, task, cache, head, following if following.stop <= keys.stop else tile,
               streams, lead, rows + count)
-    cdef Tile stored = Tile(rows, rows + lead, count, dim, cache.stride[3], cache.format, NULL, 0)
+    cdef Tile stored = Tile(rows, rows + lead, count, dim, cache.stride[3], cache.format, NULL, 0, 0)
 
     if scales.data:
         list_rows(job, task, scales, head, tile, streams, count, listing.scales)
         stored.block_bits = bits_of_block(job, scales, block, dim)
     if stored.block_bits:
         stored.scales = listing.scales
-    if reads_in_place(job, task, cache, dim, scales.data != NULL, &stored):
+    cdef bint in_strips = job.is_forward_prefill and not is_k and task.panels >= STRIP_PANELS
+    if not in_strips and reads_in_place(job, task, cache, dim, scales.data != NULL, &stored):
         return stored
     if job.bf16 and is_k:
         job.bf16.arrange_k(&stored, copy)
@@ -50,6 +52,9 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
             return stored
 
     stored.ahead = rows + min(lead, PREFETCH_KEYS)
+    if in_strips and (stored.scales or not scales.data):
+        job.kernels.widen_strips(&stored, copy)
+        return Tile(rows, rows + lead, count, dim, sizeof(float), F32, NULL, 0, stored.strip_step)
     job.kernels.widen(&stored, copy)
     cdef Py_ssize_t padded_dim = round_up(dim, job.kernels.lanes)
     for j in range(count):
@@ -57,7 +62,7 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
         if scales.data and not stored.scales:
             apply_scales(scales, listing.scales[j], block, dim, copy + j * padded_dim)
     dim = padded_dim if job.decodes else dim
-    return Tile(rows, rows + lead, count, dim, sizeof(float), F32, NULL, 0)
+    return Tile(rows, rows + lead, count, dim, sizeof(float), F32, NULL, 0, 0)
 
 
 cdef inline int bits_of_block(Plan job, const Tensor* scales, Py_ssize_t block,
@@ -147,7 +152,7 @@ cdef Tile panel_rows(Plan job, const Task* task, const Tensor* tensor, Py_ssize_
         rows[r] = address(tensor, task.batch, row.head, start + row.query) + columns.start * step
         rows[count + r] = rows[r] + dim * step
         advance(job, task, &row)
-    return Tile(rows, rows + count, count, dim, step, tensor.format, NULL, 0)
+    return Tile(rows, rows + count, count, dim, step, tensor.format, NULL, 0, 0)
 
 
 cdef bint load_bias(Plan job, const Task* task, Py_ssize_t first_row, int count, Span keys,

@@ -55,8 +55,8 @@ cdef size_t lay_out(Job job, Scratch* scratch, size_t cursor) noexcept nogil:
     cdef Py_ssize_t rows = job.block_panels * job.width
     cdef Py_ssize_t keys = round_up(min(job.block_kv, job.longest), LINE // sizeof(float))
     cdef Py_ssize_t spare_columns = max(job.padded_dim, job.padded_v_dim)
-    if job.bf16:  # AMX reads whole tiles, which may pass the last key, and holds P as three bf16
-        keys += LINE // sizeof(float)
+    keys += LINE // sizeof(float)  # strips have gaps, and AMX reads on past the last key
+    if job.bf16:  # AMX holds P as three bf16
         spare_columns += 3 * keys // 2
     scratch.panels = <Panel*>carve(&cursor, job.block_panels * sizeof(Panel) // sizeof(float))
     scratch.q = carve(&cursor, rows * job.padded_dim)

@@ -82,7 +82,7 @@ bool arrange_v(Tile* v, float* copy) {
   auto channels = [&, tile = *v](ptrdiff_t key, ptrdiff_t d) INLINE_LAMBDA {
     if (key >= tile.count) return Floats{};
     const char* source = tile.rows[key] + d * tile.step;
-    __builtin_prefetch(tile.ahead[key] + d * tile.step, 0, 2);
+    prefetch_far(tile.ahead[key] + d * tile.step);
     Floats x = tile.step == 2 && d + LANES <= tile.dim
                    ? widen_vector<BF16>(source)
                    : gather_vector<BF16>(source, tile.step, tile.dim - d);

@@ -21,7 +21,7 @@ void copy_rows(const Tile* tile, float* rows) {
     uint16_t* target = (uint16_t*)(rows + row * stride);
     ptrdiff_t d = 0;
     for (; step == 2 && d + 2 * LANES <= dim; d += 2 * LANES) {
-      __builtin_prefetch(ahead + 2 * d, 0, 2);
+      prefetch_far(ahead + 2 * d);
       store(target + d, load<Bits>(source + 2 * d));
     }
     for (; d < 2 * stride; d += LANES) {
