@@ -17,6 +17,7 @@ from attnladder.reference.core.errors import ArgumentError, ArgumentTypeError
 from attnladder.reference.core.formats import BF16, FP8, Array, DType, float_dtype
 
 _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
+_NEVER_FOREIGN = frozenset({type(None), bool, int, float, str, tuple, list, np.ndarray})
 # PyTorch passes only NumPy's own dtypes, so the others travel as integers of the same width.
 _CARRIERS: dict[DType, str] = {BF16: "int16", **dict.fromkeys(FP8, "uint8")}
 _CARRIED = {f"torch.{dtype.name}": dtype for dtype in _CARRIERS}
@@ -39,7 +40,7 @@ class FP8Bytes:
 
 def library_of(value: Any) -> str:
     """The library of a foreign array, or "numpy" for anything else."""
-    if value is not None:
+    if type(value) not in _NEVER_FOREIGN:
         for library, array_type in _ARRAY_TYPES.items():
             if isinstance(value, getattr(sys.modules.get(library), array_type, ())):
                 return library
@@ -80,9 +81,9 @@ def to_numpy(value: Any) -> Any:
 
 def operands(**values: Any) -> dict[str, Any]:
     """The inputs of a computation in NumPy, which no gradient or trace can follow."""
-    present = {name: value for name, value in values.items() if value is not None}
-    refuse_gradients(**present)
-    return values | {name: to_numpy(value) for name, value in present.items()}
+    others = {name: value for name, value in values.items() if type(value) not in _NEVER_FOREIGN}
+    refuse_gradients(**others)
+    return values | {name: to_numpy(value) for name, value in others.items()}
 
 
 def refuse_gradients(**values: Any) -> None:

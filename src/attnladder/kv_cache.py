@@ -162,21 +162,22 @@ class KVCache:
             )
         for request, count, (index, start) in zip(batch, counts, starts, strict=True):
             if count:
-                pages, slots = self._grow(request, count)
+                places = self._grow(request, count)
                 for name, pool in self._pools.items():
-                    pool[pages, :, slots] = new[name][index, :, start : start + count].swapaxes(
-                        0, 1
-                    )
+                    rows = new[name][index, :, start : start + count]
+                    pool.swapaxes(1, 2)[places] = rows.swapaxes(0, 1)
 
-    def _grow(self, request: _Request, count: int) -> tuple[Array, Array]:
-        """Make room for `count` more tokens, and return the page and the slot of each."""
+    def _grow(self, request: _Request, count: int) -> tuple[int, slice] | tuple[Array, Array]:
+        """Make room for `count` more tokens, and return their pages and their slots."""
         self._own_last_page(request)
-        end = request.length + count
-        first_page = request.length // self._page_size
+        start, end = request.length, request.length + count
+        first_page, first_slot = divmod(start, self._page_size)
         while len(request.pages) < self._pages_for(end):
             request.pages.append(self._take_page())
-        pages, slots = np.divmod(np.arange(request.length, end), self._page_size)
         request.length = end
+        if first_slot + count <= self._page_size:  # as in decode, where arrays would cost the most
+            return request.pages[first_page], slice(first_slot, first_slot + count)
+        pages, slots = np.divmod(np.arange(start, end), self._page_size)
         return np.array(request.pages[first_page:])[pages - first_page], slots
 
     def attend(
@@ -248,22 +249,25 @@ class KVCache:
         return self._requests[name]
 
     def _batch(self, requests: Any) -> list[_Request]:
-        return [self._request(name) for name in (requests if np.ndim(requests) else [requests])]
+        are_several = type(requests) is list or np.ndim(requests)
+        return [self._request(name) for name in (requests if are_several else [requests])]
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
 
     def _pages_needed(self, batch: list[_Request], counts: list[int]) -> int:
         """The free pages that appending takes: the new ones, and copies of the shared ones."""
-        growing = [(each, count) for each, count in zip(batch, counts, strict=True) if count]
-        added = sum(
-            self._pages_for(each.length + count) - len(each.pages) for each, count in growing
-        )
-        # A request whose last page is part-filled writes into it, and must first have its own copy.
-        # If all that hold the page write, the last of them keeps the original.
-        writers = Counter(each.pages[-1] for each, _ in growing if each.length % self._page_size)
-        copies = sum(min(count, self._holders[page] - 1) for page, count in writers.items())
-        return added + copies
+        needed = 0
+        holders: dict[int, int] = {}  # of a page, once the requests so far have left it
+        for request, count in zip(batch, counts, strict=True):
+            needed += self._pages_for(request.length + count) - len(request.pages)
+            # A request writes into a part-filled last page, and must first have its own copy.
+            # If all that hold the page write, the last of them keeps the original.
+            if count and request.length % self._page_size:
+                page = request.pages[-1]
+                holders[page] = holders.get(page, self._holders[page]) - 1
+                needed += holders[page] > 0
+        return needed
 
     def _take_page(self) -> int:
         page = self._free.pop()

@@ -21,19 +21,24 @@ struct Shape {
   static constexpr int ROWS = PANEL_ROWS;
   static constexpr int WIDTH = ROWS <= DECODE_WIDTH / 2 ? DECODE_WIDTH / 2 : DECODE_WIDTH;
   static constexpr int RUN = goes_by_f16(FORMAT) ? 2 : 1;  // vectors that are best widened together
-  static constexpr int VECTORS = ROWS == 6 && REGISTERS == 16 ? 2 : REGISTERS / 2 / WIDTH;  // of V
+  static constexpr bool HAS_ROOM = REGISTERS == 16 && (ROWS < 4 || ROWS == 6);  // for twelve sums
+  static constexpr int VECTORS = (HAS_ROOM ? 2 : 1) * REGISTERS / 2 / WIDTH;     // of V
   static constexpr int KEYS = RUN == 1 ? VECTORS : REGISTERS / 2 / WIDTH;
 };
 
 INLINE bool has_blocks(const Tile* tile) { return tile->scales && tile->block_bits != WHOLE_ROW; }
 
-// Calls `body` with the Shape for this tile and panel. Odd rows round up, to halve the code.
+// Calls `body` with the Shape for this tile and panel. Most odd counts of rows round up, to halve
+// the code. Three is a common size of group, and would lose the most by that.
 template <class Body>
 INLINE void with_shape(const Tile* tile, int rows, Body body) {
   auto with_rows = [=](auto stored, auto blocks) {
     constexpr Format FORMAT = stored.value;
     constexpr bool BLOCKS = blocks.value;
     if (rows == 1) return body(Shape<FORMAT, BLOCKS, 1>{});
+    if constexpr (itemsize(FORMAT) > 1) {
+      if (rows == 3) return body(Shape<FORMAT, BLOCKS, 3>{});
+    }
     with_constant<DECODE_WIDTH / 2>(
         (rows + 1) / 2, [=](auto pairs) { body(Shape<FORMAT, BLOCKS, 2 * pairs.value>{}); });
   };
@@ -112,11 +117,15 @@ INLINE void add_strip(const Tile& v, int first, int stop, ptrdiff_t d, const flo
   UNROLL for (int i = 0; i < S::ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Floats{};
   ptrdiff_t key = first;
   do {
-    Floats widened[VECTORS];
-    widen_run<S, VECTORS>(v, key, d, widened);
-    UNROLL for (int r = 0; r < S::ROWS; r++) {
-      Floats prob = splat(probs[key * S::WIDTH + r]);
-      UNROLL for (int c = 0; c < VECTORS; c++) sums[r][c] += widened[c] * prob;
+    // Registers hold either all of V's vectors or all of the probs, whichever are the fewer.
+    constexpr int HELD = S::ROWS < VECTORS ? S::RUN : VECTORS;
+    UNROLL for (int held = 0; held < VECTORS; held += HELD) {
+      Floats widened[HELD];
+      widen_run<S, HELD>(v, key, d + held * LANES, widened);
+      UNROLL for (int r = 0; r < S::ROWS; r++) {
+        Floats prob = splat(probs[key * S::WIDTH + r]);
+        UNROLL for (int c = 0; c < HELD; c++) sums[r][held + c] += widened[c] * prob;
+      }
     }
   } while (++key < stop);
   UNROLL for (int r = 0; r < S::ROWS; r++) {
