@@ -2,7 +2,9 @@
 
 import json
 import sys
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -203,3 +205,19 @@ def test_each_peer_of_a_packed_batch_has_its_own_column(capsys):
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("looped", "padded", "2.50x", "50.0x"))
     assert "itself" not in printed
+
+
+def test_a_slow_thread_leaves_the_ceilings_work_to_the_others(monkeypatch):
+    caller, done, rest_is_done = threading.get_ident(), [], threading.Event()
+
+    def multiply_add(rounds, isa):
+        if threading.get_ident() != caller:
+            rest_is_done.wait(10)
+        done.append((threading.get_ident(), rounds))
+        if len(done) >= 2 * machine.PARTS_PER_THREAD - 1:
+            rest_is_done.set()
+
+    monkeypatch.setattr(machine, "instruction_sets", SimpleNamespace(multiply_add=multiply_add))
+    machine.Machine(2, INSTRUCTION_SETS[0]).multiply_add()
+    assert sum(rounds for _, rounds in done) == 2 * machine.MULTIPLY_ADD_ROUNDS
+    assert sum(thread != caller for thread, _ in done) <= 1

@@ -14,6 +14,7 @@ from attnladder.reference.core.formats import Array
 
 MULTIPLY_ADD_ROUNDS = 4_000_000
 READ_BYTES = 512 << 20  # well beyond the last cache of most machines
+PARTS_PER_THREAD = 20
 
 
 @dataclass(frozen=True)
@@ -27,24 +28,35 @@ class Machine:
         return instruction_sets.multiply_add(1, self.isa) * MULTIPLY_ADD_ROUNDS * self.threads
 
     def multiply_add(self) -> None:
-        self._on_each_thread(lambda _: instruction_sets.multiply_add(MULTIPLY_ADD_ROUNDS, self.isa))
+        rounds = MULTIPLY_ADD_ROUNDS // PARTS_PER_THREAD
+        self._share_out(lambda _: instruction_sets.multiply_add(rounds, self.isa))
 
     def read(self) -> None:
         """Read READ_BYTES from memory."""
         parts = self._parts
-        self._on_each_thread(lambda thread: instruction_sets.read(parts[thread], self.isa))
+        self._share_out(lambda part: instruction_sets.read(parts[part], self.isa))
 
     @cached_property
     def _parts(self) -> list[Array]:
-        return np.array_split(np.ones(READ_BYTES // 4, np.float32), self.threads)
+        return np.array_split(np.ones(READ_BYTES // 4, np.float32), PARTS_PER_THREAD * self.threads)
 
     @cached_property
     def _pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self.threads)
 
-    def _on_each_thread(self, work: Callable[[int], float]) -> None:
-        others = self._pool.map(work, range(1, self.threads))
-        work(0)
+    def _share_out(self, work: Callable[[int], float]) -> None:
+        """Each thread takes the next part when it is free, as the kernels' threads do.
+
+        With equal shares, one slow core would lower the ceiling, and a kernel could pass it.
+        """
+        parts = iter(range(PARTS_PER_THREAD * self.threads))
+
+        def take_parts(_thread: int) -> None:
+            for part in parts:
+                work(part)
+
+        others = self._pool.map(take_parts, range(1, self.threads))
+        take_parts(0)
         list(others)
 
 

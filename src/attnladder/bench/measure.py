@@ -24,6 +24,7 @@ from attnladder.reference.oracle.bound import expect
 from attnladder.reference.oracle.compare import compare
 from attnladder.reference.oracle.gradient_bound import backward_problem, expect_gradients
 from attnladder.rungs import RUNGS
+from attnladder.signatures import host_call
 
 OURS = "cpu"
 MOST_FLOPS_CHECKED_IN_FULL = 10**10
@@ -109,8 +110,8 @@ def _ours(inputs: Inputs, threads: int, isa: str, block_kv: int | None = None) -
     q, k, v = inputs.arrays
     options: dict[str, Any] = inputs.options | {"threads": threads}
     if isa != INSTRUCTION_SETS[0] or block_kv:
-        problem = Inputs(inputs.arrays, options).problem
-        return Contender(lambda: cpu(problem(), isa=isa, block_kv=block_kv).out)
+        checked = partial(host_call, "auto", q, k, v, options)  # the checks that `attention` makes
+        return Contender(lambda: cpu(checked()[1], isa=isa, block_kv=block_kv).out)
     as_bhsd = partial(arguments.operand, "out", layout=options.get("layout", "bhsd"))
     return Contender(lambda: attention(q, k, v, **options), as_bhsd)
 
