@@ -12,7 +12,7 @@ enum {
   MAX_BLOCK_KV = 256,  // keys in the largest tile
   PREFETCH_KEYS = 16,  // how far ahead of the reads decode prefetches an f32 cache
   PREFETCH_WAVE = 8,   // how many rows beyond those it has begun on
-  STRIP_GAP = 4,       // unused keys after a strip of V, so that strips fall on different cache sets
+  STRIP_GAP = 4,       // unused keys after a strip of V, so that strips fall on other cache sets
   WHOLE_ROW = 62,      // the block_bits of a scale that covers every channel
 };
 

@@ -92,8 +92,8 @@ INLINE ptrdiff_t row_spacing(const Tile* tile) {
   return tile->count > 1 ? (const float*)tile->rows[1] - (const float*)tile->rows[0] : 0;
 }
 
-// The `finish` of each product. A tile is summed from zero and folded in afterwards, so the long sum
-// rounds once a tile.
+// The `finish` of each product. A tile is summed from zero and folded in afterwards, so the long
+// sum rounds once a tile.
 INLINE auto scaled(const Panel* panel, float* scores) {
   return [=](ptrdiff_t offset, int lane, Floats product) {
     store(scores + offset, product * load(panel->scale + lane));

@@ -10,7 +10,7 @@ cdef struct Task:  # some panels of one group, against one part of the keys
     Py_ssize_t first_row, rows
     int panels
     Span keys
-    const int64_t* chosen  # with key_indices, the list of its one query; `keys` are then steps in that
+    const int64_t* chosen  # with key_indices, its one query's list; `keys` are then steps in that
 
 
 cdef class Plan(Call):

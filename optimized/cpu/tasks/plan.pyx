@@ -50,8 +50,10 @@ cdef tuple by_kind_of_panel(problem):
     parts = []
     for is_decode in False, True:
         part = copy.copy(problem)
-        part.bands = [band if (band.q_len <= longest_decode) == is_decode else band._replace(q_len=0)
-                      for band in problem.bands]
+        part.bands = [
+            band if (band.q_len <= longest_decode) == is_decode else band._replace(q_len=0)
+            for band in problem.bands
+        ]
         part.queries = max([band.q_len for band in part.bands], default=0)
         parts.append(part)
     return tuple(parts)

@@ -19,7 +19,8 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
     """A tile of K or V: in place if the microkernels can read it there, or else as a copy."""
     cdef bint is_k = cache == &job.k
     cdef const Tensor* scales = &job.k_scales if is_k else &job.v_scales
-    cdef Py_ssize_t dim = job.dim if is_k else job.v_dim, block = job.k_block if is_k else job.v_block
+    cdef Py_ssize_t dim = job.dim if is_k else job.v_dim
+    cdef Py_ssize_t block = job.k_block if is_k else job.v_block
     cdef Py_ssize_t head = task.first_head // (job.heads_per_k if is_k else job.heads_per_v)
     cdef Py_ssize_t j, count = tile.stop - tile.start
     cdef const char** rows = listing.rows
@@ -34,7 +35,8 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
     cdef Span following = Span(tile.stop, tile.stop + count)
     list_rows(job, task, cache, head, following if following.stop <= keys.stop else tile,
               streams, lead, rows + count)
-    cdef Tile stored = Tile(rows, rows + lead, count, dim, cache.stride[3], cache.format, NULL, 0, 0)
+    cdef Tile stored = Tile(rows, rows + lead, count, dim, cache.stride[3], cache.format,
+                            NULL, 0, 0)
 
     if scales.data:
         list_rows(job, task, scales, head, tile, streams, count, listing.scales)
