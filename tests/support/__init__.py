@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
+SEEDS = range(int(os.environ.get("CHECK_SEEDS", 1)))
 
 
 def missing(reason):

@@ -1,4 +1,3 @@
-import os
 import warnings
 
 import numpy as np
@@ -6,7 +5,7 @@ import pytest
 
 import attnladder as al
 from attnladder.adapters import from_onnx_attention, onnx_attention
-from support import peer
+from support import SEEDS, peer
 from support.cases import qkv
 
 
@@ -90,7 +89,7 @@ def test_onnx_runtime_raises_no_false_alarm(dtype, precision, share_of_probes):
     share_of_probes(3)
     kernel = from_onnx_attention(with_a_row_for_each_query)
     features = [name for name in kernel.features if name != "window"]  # opset 24 has none
-    for seed in range(int(os.environ.get("CHECK_SEEDS", 1))):
+    for seed in SEEDS:
         report = al.check(kernel, dtype=dtype, features=features, precision=precision, seed=seed)
         report.raise_if_failed()
 

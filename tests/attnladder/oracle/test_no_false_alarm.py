@@ -8,14 +8,13 @@ import pytest
 import attnladder as al
 from attnladder.reference.core.formats import F32
 from attnladder.reference.oracle.contract import USUAL_FEATURES
-from support import peer
+from support import SEEDS, peer
 from support.cases import GENERAL_RUNGS, emulate_untraced
 from support.kernels import SOUND
 
 HALVES_AND_SINGLE = ["f32", "f16", "bf16"]
 DTYPES = [(dtype, None) for dtype in (*HALVES_AND_SINGLE, "e4m3fn", "e4m3fnuz", "e5m2")]
 DTYPES += [("f16", "e4m3fn"), ("bf16", "e5m2"), ("f32", "bf16")]
-SEEDS = range(int(os.environ.get("CHECK_SEEDS", 1)))
 slow = pytest.mark.slow
 
 

@@ -1,7 +1,5 @@
 """A failure is located by experiment, and named or excused only on evidence."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -13,6 +11,7 @@ from attnladder.reference.oracle.diagnosis.clues import where_wrong
 from attnladder.reference.oracle.run import examine
 from attnladder.reference.oracle.trial import Subject
 from attnladder.reference.problem import Problem
+from support import SEEDS
 from support.cases import qkv
 from support.reported import REPORTED, q_descale_of_the_groups_first_head
 
@@ -61,6 +60,14 @@ def channel_3_of_v_squared(q, k, v):
 )
 def test_the_weights_say_what_became_of_each_key(kernel, words):
     assert words in str(al.replay(kernel, Case("plain", *qkv(keys=80, dim=16), options={})))
+
+
+def test_two_keys_whose_logits_are_negated_are_not_called_swapped():
+    """With only two keys, negating the logits exchanges the weights too."""
+    case = Case("plain", *qkv(keys=2, dim=16), options={})
+    finding = str(al.replay(lambda q, k, v: al.attention(-q, k, v), case))
+    assert "weight" in finding
+    assert "each other's weights" not in finding
 
 
 def test_a_path_for_one_query_and_one_head_size_is_located():
@@ -131,7 +138,7 @@ def test_a_preset_is_offered_for_its_own_rounding():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHECK_SEEDS", 1))))
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("cause", REPORTED)
 def test_a_reported_bug_is_caught_and_located(cause, seed):
     kernel, dtype, features, name, clues = REPORTED[cause]
