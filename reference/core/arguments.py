@@ -187,7 +187,7 @@ def per_batch(name: str, value: Any, batch: int) -> tuple[int, ...]:
         raise ArgumentError(
             f"{name} has shape {array.shape}; give one integer, or {batch}: one a batch"
         )
-    return tuple(np.broadcast_to(array, batch).tolist())
+    return tuple(array.tolist()) if array.ndim else (array.item(),) * batch
 
 
 def query_positions(value: Any, batch: int) -> tuple[int, ...] | str:

@@ -53,6 +53,10 @@ def attention(
         raise arguments.unknown_option("grad_out", OPTIONS)
     if (framework := frameworks.following(given)) is not None:
         results = framework.attend(rung, given)
+    elif foreign.are_host_tensors(q, k, v):  # `compute` would take longer than a short kernel
+        q, k, v = map(foreign.from_torch, (q, k, v))
+        out, lse = _forward(*host_call(rung, q, k, v, foreign.operands(**options)))
+        results = [*map(foreign.as_tensor, (out, lse) if return_lse else (out,))]
     else:
         results = compute(rung, bool(return_lse), given)
     return tuple(results) if return_lse else results[0]

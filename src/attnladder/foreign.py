@@ -8,7 +8,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ _ARRAY_TYPES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
 _NEVER_FOREIGN = frozenset({type(None), bool, int, float, str, tuple, list, np.ndarray})
 # PyTorch passes only NumPy's own dtypes, so the others travel as integers of the same width.
 _CARRIERS: dict[DType, str] = {BF16: "int16", **dict.fromkeys(FP8, "uint8")}
-_CARRIED = {f"torch.{dtype.name}": dtype for dtype in _CARRIERS}
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,13 @@ def is_on_gpu(value: Any) -> bool:
     return library == "cupy" or (library == "torch" and array.is_cuda and not array.is_neg())
 
 
+@cache
+def _carried(torch_dtype: Any) -> DType | None:
+    return next((dtype for dtype in _CARRIERS if str(torch_dtype) == f"torch.{dtype.name}"), None)
+
+
 def numpy_dtype(torch_dtype: Any) -> DType:
-    if (carried := _CARRIED.get(str(torch_dtype))) is not None:
+    if (carried := _carried(torch_dtype)) is not None:
         return carried
     found: DType = sys.modules["torch"].empty(0, dtype=torch_dtype, device="cpu").numpy().dtype
     return found
@@ -67,11 +71,7 @@ def to_numpy(value: Any) -> Any:
         return to_numpy(value.bytes).view(value.dtype)
     match library_of(value):
         case "torch":
-            dtype = _CARRIED.get(str(value.dtype))
-            if dtype is None:
-                return value.numpy(force=True)
-            carrier = getattr(sys.modules["torch"], _CARRIERS[dtype])
-            return value.detach().view(carrier).numpy(force=True).view(dtype)
+            return from_torch(value)
         case "jax":
             return np.asarray(value)
         case "cupy":
@@ -79,26 +79,52 @@ def to_numpy(value: Any) -> Any:
     return value
 
 
+def from_torch(tensor: Any) -> Any:
+    try:
+        dtype = _carried(tensor.dtype)
+        if dtype is None:
+            return tensor.numpy(force=True)
+        carrier = getattr(sys.modules["torch"], _CARRIERS[dtype])
+        return tensor.resolve_neg().view(carrier).numpy(force=True).view(dtype)
+    except (TypeError, RuntimeError) as error:
+        if tensor.is_cuda:  # a fault of the device's is not the argument's
+            raise
+        raise ArgumentTypeError(
+            "a tensor must be dense and hold its values, so it cannot be meta, sparse, nested "
+            f"or quantised. PyTorch says: {error}"
+        ) from None
+
+
+def are_host_tensors(q: Any, k: Any, v: Any) -> bool:
+    return type(q) is type(k) is type(v) and library_of(q) == "torch" and q.is_cpu
+
+
 def operands(**values: Any) -> dict[str, Any]:
     """The inputs of a computation in NumPy, which no gradient or trace can follow."""
-    others = {name: value for name, value in values.items() if type(value) not in _NEVER_FOREIGN}
-    refuse_gradients(**others)
-    return values | {name: to_numpy(value) for name, value in others.items()}
+    for name, value in values.items():
+        if type(value) not in _NEVER_FOREIGN:
+            _refuse_gradient(name, value)
+            values[name] = to_numpy(value)
+    return values
 
 
 def refuse_gradients(**values: Any) -> None:
     for name, value in values.items():
-        library = library_of(value)
-        if library == "torch" and value.requires_grad and sys.modules["torch"].is_grad_enabled():
-            raise ArgumentError(
-                f"{name} requires grad, and this function computes no gradients; "
-                "detach it, or call under torch.no_grad()"
-            )
-        if library == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
-            raise ArgumentTypeError(
-                f"{name} is being traced by jax.jit, grad or vmap, and this function needs its "
-                "values; it computes no gradients"
-            )
+        _refuse_gradient(name, value)
+
+
+def _refuse_gradient(name: str, value: Any) -> None:
+    library = library_of(value)
+    if library == "torch" and value.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ArgumentError(
+            f"{name} requires grad, and this function computes no gradients; "
+            "detach it, or call under torch.no_grad()"
+        )
+    if library == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
+        raise ArgumentTypeError(
+            f"{name} is being traced by jax.jit, grad or vmap, and this function needs its "
+            "values; it computes no gradients"
+        )
 
 
 def stand_in(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -156,17 +182,21 @@ def converter(arrays: str) -> Callable[[Array], Any]:
         ) from None
 
 
-def _to_torch(array: Array, device: Any) -> Any:
+def as_tensor(array: Array) -> Any:
+    """A tensor on the host that shares the array's memory."""
     torch = sys.modules["torch"]
-    if array.dtype in _CARRIERS:
-        carried = torch.from_numpy(array.view(_CARRIERS[array.dtype]))
-        tensor = carried.view(getattr(torch, array.dtype.name))
-    else:
-        tensor = torch.from_numpy(array)
+    if array.dtype not in _CARRIERS:
+        return torch.from_numpy(array)
+    carried = torch.from_numpy(array.view(_CARRIERS[array.dtype]))
+    return carried.view(getattr(torch, array.dtype.type.__name__))  # `dtype.name` is slow
+
+
+def _to_torch(array: Array, device: Any) -> Any:
+    tensor = as_tensor(array)
     if device.type == "cpu":
         return tensor
     # `to` would close the gaps, and the probes of strides need them.
-    on_device = torch.empty_strided(
+    on_device = sys.modules["torch"].empty_strided(
         tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device
     )
     return on_device.copy_(tensor)

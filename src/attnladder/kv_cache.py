@@ -193,10 +193,10 @@ class KVCache:
         if layout == "thd":
             offsets = foreign.to_numpy(options.get("cu_seqlens_q"))
             counts = self._packed_lengths("cu_seqlens_q", offsets, "q", len(q), batch)
-        elif np.shape(q)[:1] != (len(batch),):
+        elif (shape := np.shape(q))[:1] != (len(batch),):
             raise ArgumentError(f"q must have a batch of {len(batch)}, one for each request")
-        elif np.ndim(q) == 4:
-            counts = [np.shape(q)[1 if layout == "bshd" else 2]] * len(batch)
+        elif len(shape) == 4:
+            counts = [shape[1 if layout == "bshd" else 2]] * len(batch)
         if options.get("q_len") is not None:
             counts = arguments.per_batch("q_len", foreign.to_numpy(options["q_len"]), len(batch))
         for request, count in zip(batch, counts, strict=True):
@@ -249,7 +249,7 @@ class KVCache:
         return self._requests[name]
 
     def _batch(self, requests: Any) -> list[_Request]:
-        are_several = type(requests) is list or np.ndim(requests)
+        are_several = type(requests) is list or (type(requests) is not int and np.ndim(requests))
         return [self._request(name) for name in (requests if are_several else [requests])]
 
     def _pages_for(self, tokens: int) -> int:

@@ -55,6 +55,23 @@ def test_pytorch_s_memory_is_shared_and_its_bytes_mean_the_same(dtype):
     assert (back.data_ptr(), back.stride()) == (tensor.data_ptr(), tensor.stride())
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_a_tensor_with_no_dense_values_is_refused(dtype):
+    torch = peer("torch")
+    q, k, v = map(foreign.as_tensor, qkv(dtype=dtype))
+    for unreadable in k.to("meta"), k.to_sparse(), torch.nested.nested_tensor(list(k)):
+        with pytest.raises(al.ArgumentTypeError, match="must be dense and hold its values"):
+            al.attention(q, unreadable, v)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_a_negation_that_pytorch_has_put_off_is_made(dtype):
+    peer("torch")
+    q, k, v = map(foreign.as_tensor, qkv(dtype=dtype))
+    assert al.attention(q, k._neg_view(), v).equal(al.attention(q, -k, v))
+
+
 @every_dtype
 def test_jax_s_memory_is_shared(dtype):
     array = peer("jax.numpy").ones((4, 64), dtype)
