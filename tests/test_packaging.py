@@ -28,7 +28,7 @@ ANSWERS = [
 @pytest.fixture(autouse=True)
 def unoptimised(monkeypatch):
     """It compiles sooner, and every other test runs the optimised build."""
-    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Debug")
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
 
 
 def run(*command, cwd):
