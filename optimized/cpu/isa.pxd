@@ -83,6 +83,7 @@ cdef extern from "kernels/kernels.h" nogil:
         double (*multiply_add)(int64_t rounds) nogil
         float (*read)(const float* values, Py_ssize_t count) nogil
         const Bf16Kernels* bf16
+        bint follows_streams
 
     const Kernels* supported_kernels(int index)
     bint may_use(const Bf16Kernels*)

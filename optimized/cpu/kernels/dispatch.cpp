@@ -52,15 +52,19 @@ struct Tables {
   }
 
   void add_avx512() {
+#if defined(HAS_avx512)
+    Kernels avx512 = avx512_table;
+    avx512.follows_streams = __builtin_cpu_is("amd");  // Zen 4 and later
+#endif
 #if defined(HAS_bf16)
     // Intel's cores take longer over a product of pairs than over its two multiply-adds.
     bool has_pairs = __builtin_cpu_supports("avx512bf16"), pairs_pay = __builtin_cpu_is("amd");
-    if (has_pairs && has_amx()) add(avx512_table, "amx", bf16_amx_table);
-    if (has_pairs && pairs_pay) add(avx512_table, "avx512bf16", bf16_pairs_table);
-    add(avx512_table);
-    if (has_pairs && !pairs_pay) add(avx512_table, "avx512bf16", bf16_pairs_table);
+    if (has_pairs && has_amx()) add(avx512, "amx", bf16_amx_table);
+    if (has_pairs && pairs_pay) add(avx512, "avx512bf16", bf16_pairs_table);
+    add(avx512);
+    if (has_pairs && !pairs_pay) add(avx512, "avx512bf16", bf16_pairs_table);
 #elif defined(HAS_avx512)
-    add(avx512_table);
+    add(avx512);
 #endif
   }
 

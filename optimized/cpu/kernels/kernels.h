@@ -119,6 +119,7 @@ struct Kernels {
   float (*read)(const float* values, ptrdiff_t count);
 
   const Bf16Kernels* bf16;  // or null
+  bool follows_streams;     // whether the processor prefetches a few streams best on its own
 };
 
 // The tables that this processor can run, fastest first. Null past the last.

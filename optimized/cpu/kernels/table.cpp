@@ -23,4 +23,5 @@ extern const Kernels ISA_TABLE = {
     multiply_add,
     read,
     nullptr,
+    false,
 };

@@ -33,7 +33,8 @@ cdef inline Span keys_for_rows(Plan job, const Task* task, Py_ssize_t first,
 cdef inline void trim(Tile* tile, Py_ssize_t skipped, int count) noexcept nogil:
     """Keep `count` of the tile's rows, after the first `skipped`."""
     tile.rows += skipped
-    tile.ahead += skipped
+    if tile.ahead:
+        tile.ahead += skipped
     if tile.scales:
         tile.scales += skipped
     tile.count = count

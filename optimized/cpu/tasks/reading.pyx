@@ -45,6 +45,8 @@ cdef Tile fetch(Plan job, const Task* task, const Tensor* cache, Span tile, Span
         stored.scales = listing.scales
     cdef bint in_strips = job.is_forward_prefill and not is_k and task.panels >= STRIP_PANELS
     if not in_strips and reads_in_place(job, task, cache, dim, scales.data != NULL, &stored):
+        if streams == STREAMS and arrives_unasked(job, task, cache, dim):
+            stored.ahead = NULL
         return stored
     if job.bf16 and is_k:
         job.bf16.arrange_k(&stored, copy)
@@ -89,6 +91,16 @@ cdef inline bint reads_in_place(Plan job, const Task* task, const Tensor* cache,
     cdef bint is_scattered = job.page_table.data != NULL or task.chosen != NULL
     cdef bint are_close = dim * 4 <= cache.stride[2] < dim * 8  # as V's are in a latent cache
     return cache.format == F32 and are_close and not is_scattered and not has_scales
+
+
+cdef inline bint arrives_unasked(Plan job, const Task* task, const Tensor* cache,
+                                 Py_ssize_t dim) noexcept nogil:
+    """Whether decode is faster if it leaves the prefetching of its streams to the processor.
+
+    They must be unbroken for a while, and read with little arithmetic between their rows.
+    """
+    cdef bint is_unbroken = cache.stride[2] == dim * cache.itemsize and job.page_size >= 16
+    return job.kernels.follows_streams and is_unbroken and cache.format == F32 and task.rows <= 4
 
 
 cdef inline bint decode_scales(const Tensor* cache, const Tile* tile) noexcept nogil:
