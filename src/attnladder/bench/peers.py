@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from attnladder.foreign import converter, to_numpy
+from attnladder.foreign import as_tensor, to_numpy
 from attnladder.reference.core.formats import Array
 from attnladder.reference.core.precision import Precision
 from attnladder.reference.problem import Problem
@@ -50,15 +50,11 @@ def _group(problem: Problem) -> int:
     return int(problem.heads // problem.k.shape[1])
 
 
-def _tensor(array: Array) -> Any:
-    return converter("torch")(array)
-
-
 def pytorch(problem: Problem, threads: int) -> Contender:
     import torch
 
     torch.set_num_threads(threads)
-    q, k, v = map(_tensor, (problem.q, problem.k, problem.v))
+    q, k, v = map(as_tensor, (problem.q, problem.k, problem.v))
     if problem.softcap:  # SDPA has no cap, so models that need one spell attention out
         grouped = q.reshape(*k.shape[:2], -1, problem.dim)
 
@@ -91,7 +87,7 @@ def _sdpa(problem: Problem) -> Callable[..., Any]:
     if problem.causal and problem.queries == problem.keys:
         options["is_causal"] = True
     elif (mask := _additive_mask(problem)) is not None:
-        options["attn_mask"] = _tensor(mask)
+        options["attn_mask"] = as_tensor(mask)
     return partial(torch.nn.functional.scaled_dot_product_attention, **options)
 
 
@@ -103,11 +99,11 @@ def pytorch_folded(problem: Problem, threads: int) -> Contender | None:
 
     torch.set_num_threads(threads)
     folded_rows = (*problem.k.shape[:2], _group(problem) * problem.queries)
-    q, k, v = map(_tensor, (problem.q.reshape(*folded_rows, -1), problem.k, problem.v))
+    q, k, v = map(as_tensor, (problem.q.reshape(*folded_rows, -1), problem.k, problem.v))
     options = {}
     if (mask := _additive_mask(problem)) is not None:
         every_row = np.broadcast_to(mask, (*problem.q.shape[:3], problem.keys))
-        options["attn_mask"] = _tensor(every_row.reshape(*folded_rows, -1).copy())
+        options["attn_mask"] = as_tensor(every_row.reshape(*folded_rows, -1).copy())
     sdpa = torch.nn.functional.scaled_dot_product_attention
     return Contender(
         lambda: sdpa(q, k, v, **options),
